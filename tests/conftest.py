@@ -1,0 +1,29 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and so do their ranks
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import pytest
+import torch
+
+from tests.support.memory import poison_empty_tensors
+
+poison_empty_tensors()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def device(request):
+    """The GPU if there is one, else the CPU."""
+    if torch.cuda.is_available() and not request.node.get_closest_marker("interpreter"):
+        return torch.device("cuda", 0)
+    return torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,64 @@
+"""The one way to launch a kernel: compiled on CUDA, interpreted on the CPU, or diverted and not run."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from triton.runtime.jit import JITFunction
+
+from . import nested_tuples
+from .interpreter import interpret
+
+nested_tuples.mend()
+
+Diversion = Callable[[JITFunction, Sequence[int], tuple, dict[str, Any]], Any]
+
+_diversion: ContextVar[Diversion | None] = ContextVar("diversion", default=None)
+
+
+def launch(kernel: JITFunction, grid: Sequence[int], device: torch.device, /, *args: Any, **options: Any) -> None:
+    """`kernel[grid](*args, **options)` on `device`, where its tensors are. An empty grid launches nothing.
+
+    On CUDA the kernel goes on that device's current stream. On the CPU it has finished when this returns.
+    """
+    if 0 in grid:
+        return
+    options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that its default will change
+    if diversion := _diversion.get():
+        diversion(kernel, grid, args, options)
+    elif device.type == "cuda":
+        if device.index in (None, torch.cuda.current_device()):
+            kernel.run(*args, grid=grid, warmup=False, **options)
+        else:
+            with torch.cuda.device(device):
+                kernel.run(*args, grid=grid, warmup=False, **options)
+    elif device.type == "cpu":
+        interpret(kernel, grid, args, options)
+    else:
+        raise ValueError(f"tensors must be on a CUDA device or the CPU, got {device}")
+
+
+def launches_run() -> bool:
+    """False inside `capture` or `preload`, where outputs are never written."""
+    return _diversion.get() is None
+
+
+@contextlib.contextmanager
+def diverted(diversion: Diversion) -> Iterator[None]:
+    token = _diversion.set(diversion)
+    try:
+        yield
+    finally:
+        _diversion.reset(token)
+
+
+def preload() -> contextlib.AbstractContextManager[None]:
+    """Compile this thread's launches and load them onto the current GPU, without running them.
+
+    Loading a kernel can wait for the whole device, so ranks that share a process load everything before one spins.
+    """
+    return diverted(
+        lambda kernel, grid, args, options: kernel.run(*args, grid=grid, warmup=True, **options)._init_handles()
+    )
