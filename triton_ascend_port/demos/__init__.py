@@ -1,0 +1,1 @@
+"""Programs that show the operators at work: run them with `python -m` or `torchrun -m`."""

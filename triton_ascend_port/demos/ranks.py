@@ -1,0 +1,43 @@
+"""Starting ranks on one machine, and joining them into a process group."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def under_torchrun() -> bool:
+    return "LOCAL_RANK" in os.environ
+
+
+def torchrun(world: int, module: str, *args: str) -> int:
+    """Run `module` as `world` ranks that talk over loopback, and return the exit status."""
+    launcher = ["-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={world}", "--local-addr=127.0.0.1"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **os.environ}
+    return subprocess.call([sys.executable, *launcher, *rendezvous, "-m", module, *args], env=environment)
+
+
+@contextlib.contextmanager
+def joined(*, cpu: bool = False, **options: Any) -> Iterator[torch.device]:
+    """Join the default process group, and yield this rank's device. `options` go to `init_process_group`.
+
+    That is NCCL where each rank has a GPU to itself, and otherwise gloo, on shared GPUs or on the CPU.
+    """
+    rank, world = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    gpus = 0 if cpu else torch.cuda.device_count()
+    device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    if gpus >= world:
+        dist.init_process_group("nccl", device_id=device, **options)
+    else:
+        os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
+        dist.init_process_group("gloo", **options)
+    yield device
+    dist.destroy_process_group()  # not after an exception, when peers may never arrive

@@ -1,0 +1,181 @@
+"""Memory that every rank of a group can address."""
+
+import weakref
+from collections.abc import Callable
+from typing import Self
+
+import torch
+import triton
+import triton.language as tl
+
+from ..runtime import launch, next_power_of_2, raise_reported
+from ..runtime.checks import check_int
+from ..runtime.status import HostWord, message_of
+from .device import CONTROL_BYTES, EPOCH, FAULT, RANK, Peers, spread_fault
+from .faults import (
+    ABANDONED,
+    MAX_RANKS,
+    MISMATCH,
+    TIMEOUT,
+    CommunicationError,
+    Fault,
+    PeerMismatchError,
+    PeerTimeoutError,
+    pack_fault,
+)
+from .group import TIMEOUT_VARIABLE, Group, resolve_group, resolve_timeout
+from .memory import Rendezvous, map_windows
+
+_open: "weakref.WeakSet[SymmetricBuffer]" = weakref.WeakSet()
+
+
+class SymmetricBuffer:
+    """`nbytes` of zeroed memory on each rank of `group`, which every rank's kernels can read and write.
+
+    Creation is collective and blocks the host; sizes may differ between ranks. `device` defaults to the current GPU,
+    or to the CPU where there is none. `timeout` is in seconds, and bounds creation and each wait of a kernel.
+
+    Pass `peers()` to a kernel, and use the device functions of `triton_ascend_port.symmetric` on it.
+    """
+
+    def __init__(
+        self,
+        nbytes: int,
+        group: Group | str | None = None,
+        *,
+        device: torch.device | str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        group = resolve_group(group)
+        self.rank, self.world = group.rank(), check_int("the group's size", group.size(), 1, MAX_RANKS)
+        self.device = resolve_device(device)
+        self.timeout = resolve_timeout(timeout)
+        refuse_graph_capture(self.device)
+
+        meeting = Rendezvous(group, self.timeout)
+        self.sizes: tuple[int, ...] = tuple(meeting.together(lambda: check_int("nbytes", nbytes)))
+        meeting.agree(device=self.device.type)
+        # Inference mode would make tensors that refuse in-place updates outside it.
+        with torch.inference_mode(False):
+            padded = [CONTROL_BYTES.value + size for size in self.sizes]
+            self._windows, self._mapping = map_windows(meeting, padded, self.device)
+            control = self.control(self.rank)
+            control[RANK.value] = self.rank
+            table = torch.tensor([window.data_ptr() for window in self._windows], device=self.device)
+        self._host_fault = HostWord(self.device)
+        lanes = tl.constexpr(next_power_of_2(self.world))
+        self._peers = Peers(control, table, self._host_fault.tensor, self.timeout, tl.constexpr(self.world), lanes)
+        self._error: tuple[type[CommunicationError], str] | None = None
+        self.explain_mismatch: Callable[[SymmetricBuffer, Fault], str] | None = None
+        # No peer may write before the zeros have landed.
+        meeting.together(lambda: torch.cuda.synchronize(self.device) if self.device.type == "cuda" else None)
+        _open.add(self)
+
+    @property
+    def local(self) -> torch.Tensor:
+        """This rank's memory, uint8 `[nbytes]`."""
+        return self.view(self.rank)
+
+    @property
+    def closed(self) -> bool:
+        return not self._windows
+
+    def view(self, rank: int) -> torch.Tensor:
+        """Rank `rank`'s memory, uint8. Nothing orders a torch operation on it against that rank's work."""
+        return self._window(rank)[CONTROL_BYTES.value :]
+
+    def control(self, rank: int) -> torch.Tensor:
+        """The int64 words in front of rank `rank`'s memory, as `device.py` lays them out."""
+        return self._window(rank)[: CONTROL_BYTES.value].view(torch.int64)
+
+    def peers(self, timeout: float | None = None) -> Peers:
+        """The kernel argument for this buffer. Raises if the window is known to have faulted."""
+        self._require_open()
+        self.check()
+        return self._peers if timeout is None else self._peers._replace(timeout=resolve_timeout(timeout))
+
+    def set_timeout(self, timeout: float | None) -> None:
+        self.timeout = resolve_timeout(timeout)
+        self._peers = self._peers._replace(timeout=self.timeout)
+
+    def check(self) -> None:
+        """Raise the window's fault, if a kernel has seen one. It does not synchronise."""
+        if word := self._host_fault.read():
+            self._error = self._error or self._explain(Fault.unpack(word))
+            raise self._error[0](self._error[1])
+
+    def poll(self) -> None:
+        """`check`, but reading the device's own fault word, for a host that waits with no kernel running."""
+        if word := int(self.control(self.rank)[FAULT.value]):
+            self._host_fault.write(word)
+        self.check()
+
+    def abandon(self) -> None:
+        """Fault the window on every rank, because this one cannot finish what it has begun."""
+        launch(_abandon_kernel, (1,), self.device, self._peers, num_warps=1)
+
+    def close(self) -> None:
+        """Unmap the memory, without waiting for any peer. Graphs that use the buffer become invalid."""
+        if self.closed:
+            return
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        _open.discard(self)
+        self._windows, self._mapping = [], None
+        self._peers = self._peers._replace(control=None, table=None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise ValueError("this SymmetricBuffer is closed")
+
+    def _window(self, rank: int) -> torch.Tensor:
+        self._require_open()
+        return self._windows[check_int("rank", rank, 0, self.world - 1)]
+
+    def _explain(self, fault: Fault) -> tuple[type[CommunicationError], str]:
+        if fault.kind == TIMEOUT.value:
+            return PeerTimeoutError, (
+                f"rank {fault.reporter} timed out waiting for {message_of(fault.awaited)} from rank {fault.peer}. "
+                f"If that rank was only slow, raise `timeout` or {TIMEOUT_VARIABLE}"
+            )
+        if fault.kind == MISMATCH.value:
+            detail = f": {self.explain_mismatch(self, fault)}" if self.explain_mismatch and not self.closed else ""
+            return PeerMismatchError, f"ranks {fault.reporter} and {fault.peer} made different calls{detail}"
+        return CommunicationError, f"rank {fault.reporter} raised an exception in the middle of a call"
+
+
+def resolve_device(device: torch.device | str | None) -> torch.device:
+    """With an index, so that it compares equal to a tensor's. None means the current GPU, or the CPU without one."""
+    device = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    if device.type == "cuda":
+        return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+    return torch.device(device.type)
+
+
+def refuse_graph_capture(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "a window cannot be made during graph capture: make it first, with tap.prepare(group) for collectives"
+        )
+
+
+def check() -> None:
+    """Raise what finished kernels have reported: a faulted window, or a bad value on the device.
+
+    It does not synchronise. A graph replay runs no Python, so call this after synchronising and before using a result.
+    """
+    for buffer in list(_open):
+        buffer.check()
+    raise_reported()
+
+
+@triton.jit
+def _abandon_kernel(peers: Peers) -> None:
+    rank = tl.load(peers.control + RANK)
+    spread_fault(peers, pack_fault(ABANDONED, 0, rank, rank, tl.load(peers.control + EPOCH)))

@@ -1,0 +1,211 @@
+"""Device functions over a `SymmetricBuffer`: address a peer, put, signal, wait, and hand out work.
+
+A sender stores its data, then calls `signal`. A receiver calls `wait`, and reads only if that returned true.
+Three rules keep a kernel from hanging:
+
+- Number the work items in one order that all ranks share, let an item wait only on lower ones, and hand them out
+  with `take_ticket`. Every lower item then belongs to a program that is running, whatever else fills the SMs.
+- A lower ticket has started, not finished. Data from another program needs a flag even on the same rank, and only
+  the program that `leave` names last may reset or announce anything for the launch as a whole.
+- Each item checks `healthy` first. A faulted rank sends nothing more, and makes its outputs NaN.
+
+Call all of these from the whole program, never under a condition that differs between its threads.
+"""
+
+import time
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..runtime import interpreted_as
+from ..runtime.interpreter import pause
+from .faults import TIMEOUT, pack_fault
+
+# Each rank's window starts with a control block of int64 words. Peers write only FAULT. Words that are
+# written often have a cache line to themselves.
+CONTROL_BYTES = tl.constexpr(1024)
+FAULT = tl.constexpr(0)
+RANK = tl.constexpr(16)
+EPOCH = tl.constexpr(17)  # rounds finished
+REFUSALS = tl.constexpr(18)  # calls refused
+TICKETS = tl.constexpr(32)  # the two counters of `take_ticket` and `leave`
+
+
+class Peers(NamedTuple):
+    """A buffer as a kernel argument, from `SymmetricBuffer.peers()`."""
+
+    control: tl.tensor  # this rank's window
+    table: tl.tensor  # int64 [WORLD]: where each rank's window is mapped in this process
+    host_fault: tl.tensor  # the host's copy of the fault word
+    timeout: tl.tensor  # seconds
+    WORLD: tl.constexpr
+    LANES: tl.constexpr  # WORLD rounded up to a power of two
+
+
+@triton.jit
+def my_rank(peers: Peers) -> tl.tensor:
+    return tl.load(peers.control + RANK).to(tl.int32)
+
+
+@triton.jit
+def local_ptr(peers: Peers, DTYPE: tl.constexpr) -> tl.tensor:
+    """The start of this rank's buffer."""
+    return (peers.control + CONTROL_BYTES // 8).to(tl.pointer_type(DTYPE))
+
+
+@triton.jit
+def peer_ptr(peers: Peers, peer: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The start of `peer`'s buffer. `peer` is a scalar or a 1-D block, and must lie in `0..WORLD-1`."""
+    return (_control_of(peers, peer) + CONTROL_BYTES // 8).to(tl.pointer_type(DTYPE))
+
+
+@triton.jit
+def put(destination: tl.tensor, source: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Copy `count` contiguous elements, bit for bit. They are visible to a peer after the next `signal`."""
+    for start in range(0, count, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        tl.store(destination + at, tl.load(source + at, mask=at < count), mask=at < count)
+
+
+@triton.jit
+def signal(flag: tl.tensor, value: tl.tensor, mask: tl.tensor = None) -> None:
+    """Set a flag, or a block of flags, once all that this program has stored or read is done."""
+    tl.debug_barrier()  # one thread releases for all, and Triton before 3.9 does not wait for the others
+    tl.atomic_xchg(flag, value, mask=mask, sem="release", scope="sys")
+
+
+@triton.jit
+def peek(flag: tl.tensor, mask: tl.tensor = None) -> tl.tensor:
+    """Read a flag, or a block of flags, with acquire order. Use the result, or Triton deletes the read."""
+    return tl.atomic_add(flag, 0, mask=mask, sem="acquire", scope="sys")
+
+
+@triton.jit
+def wait(peers: Peers, flag: tl.tensor, value: tl.tensor, sender: tl.tensor, AWAITED: tl.constexpr) -> tl.tensor:
+    """Spin until `flag == value`, and return true; or until the window faults, and return false.
+
+    A timeout faults the window, naming rank `sender` and the `message_code` `AWAITED`.
+    """
+    pending = peek(flag) != value
+    if pending:
+        fault, start = tl.zeros((), tl.int64), clock_ns()
+        while pending & (fault == 0):
+            fault = poll_fault(peers, start, sender, AWAITED)
+            pending = peek(flag) != value
+        spread_fault(peers, fault)
+    return ~pending
+
+
+@triton.jit
+def wait_all(
+    peers: Peers, flags: tl.tensor, value: tl.tensor, mask: tl.tensor, senders: tl.tensor, AWAITED: tl.constexpr
+) -> tl.tensor:
+    """`wait` for a block of flags in one round trip to memory. `value` and `senders` broadcast against `flags`."""
+    late = _first_late(peers, flags, value, mask, senders)
+    if late < peers.WORLD:
+        fault, start = tl.zeros((), tl.int64), clock_ns()
+        while (late < peers.WORLD) & (fault == 0):
+            fault = poll_fault(peers, start, late, AWAITED)
+            late = _first_late(peers, flags, value, mask, senders)
+        spread_fault(peers, fault)
+    tl.debug_barrier()  # each flag was acquired by one thread, on behalf of all
+    return late == peers.WORLD
+
+
+@triton.jit
+def healthy(peers: Peers) -> tl.tensor:
+    """Whether the window has not faulted."""
+    fault = peek(peers.control + FAULT)
+    tl.store(peers.host_fault, fault, mask=fault != 0)
+    return fault == 0
+
+
+@triton.jit
+def take_ticket(counters: tl.tensor) -> tl.tensor:
+    """The next work item: 0, 1, 2, ... over the launch. `counters` points at two zeroed integers, which `leave` resets.
+
+    `tickets(peers)` gives a pair. Launches that may overlap need a pair each.
+    """
+    return tl.atomic_add(counters, 1, sem="relaxed", scope="gpu").to(tl.int32)
+
+
+@triton.jit
+def tickets(peers: Peers) -> tl.tensor:
+    return peers.control + TICKETS
+
+
+@triton.jit
+def leave(counters: tl.tensor, PUBLISH: tl.constexpr = False) -> tl.tensor:
+    """Every program of a 1-D grid calls this once, last. True in the one that leaves after all others have finished.
+
+    Set `PUBLISH` if that program goes on to `signal` a peer about what the others stored.
+    """
+    tl.debug_barrier()
+    if PUBLISH:
+        left = tl.atomic_add(counters + 1, 1, sem="acq_rel", scope="sys")
+    else:
+        left = tl.atomic_add(counters + 1, 1, sem="acq_rel", scope="gpu")
+    last = left == tl.num_programs(0) - 1
+    tl.store(counters + tl.arange(0, 2), 0, mask=last)
+    return last
+
+
+@triton.jit
+def poll_fault(peers: Peers, start: tl.tensor, sender: tl.tensor, AWAITED: tl.constexpr) -> tl.tensor:
+    """One turn of a spin that began at `start`: return the fault word, and set it if the time is up.
+
+    Each warp reads its own clock, so a branch on the time could split a program around a barrier. The time only
+    chooses what one thread offers to the atomic, whose result Triton broadcasts.
+    """
+    cause = pack_fault(TIMEOUT, AWAITED, tl.load(peers.control + RANK), sender, tl.load(peers.control + EPOCH))
+    expired = (clock_ns() - start).to(tl.float32) > peers.timeout * 1e9
+    return _offer_fault(peers.control, tl.where(expired, cause, 0))
+
+
+@triton.jit
+def spread_fault(peers: Peers, fault: tl.tensor) -> None:
+    """If `fault` is not 0, stop every rank's window with it. A window that has already stopped keeps its cause."""
+    if fault != 0:
+        _offer_fault(peers.control, fault)
+        first = peek(peers.control + FAULT)
+        tl.store(peers.host_fault, first)
+        for peer in range(peers.WORLD):
+            _offer_fault(_control_of(peers, peer), first)
+
+
+def _host_clock_ns() -> tl.tensor:
+    pause()
+    return tl.full((), time.monotonic_ns(), tl.int64)
+
+
+@interpreted_as(_host_clock_ns)
+@triton.jit
+def clock_ns() -> tl.tensor:
+    return tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, is_pure=False, pack=1)
+
+
+@interpreted_as(lambda: None)
+@triton.jit
+def fence_descriptor_loads() -> None:
+    """Call between a `wait` and a tensor-descriptor (TMA) load of what it waited for. Needs sm_90 or newer."""
+    tl.inline_asm_elementwise("fence.proxy.async.global;", "=r", [], tl.int32, is_pure=False, pack=1)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _control_of(peers: Peers, peer: tl.tensor) -> tl.tensor:
+    # Cast, then hint, then offset: in any other order the hint is lost, and stores become 16 bits wide.
+    return tl.multiple_of(tl.load(peers.table + peer).to(tl.pointer_type(tl.int64)), 16)
+
+
+@triton.jit
+def _offer_fault(control: tl.tensor, fault: tl.tensor) -> tl.tensor:
+    return tl.atomic_cas(control + FAULT, tl.zeros((), tl.int64), fault, sem="relaxed", scope="sys")
+
+
+@triton.jit
+def _first_late(peers: Peers, flags: tl.tensor, value: tl.tensor, mask: tl.tensor, senders: tl.tensor) -> tl.tensor:
+    """The lowest sender whose flag is not set, or WORLD. Every thread gets the same answer: one thread reads each
+    flag, and Triton broadcasts what it read before the reduction."""
+    return tl.min(tl.where(mask & (peek(flags, mask) != value), senders, peers.WORLD)).to(tl.int32)

@@ -1,0 +1,114 @@
+"""Who the ranks are, and how their hosts agree on something when a window is made."""
+
+import itertools
+import json
+import os
+import time
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .faults import PeerTimeoutError
+
+TIMEOUT_VARIABLE = "TRITON_ASCEND_PORT_TIMEOUT"
+
+
+@dataclass(eq=False)
+class LocalRank:
+    """Takes the place of a process group for ranks that are threads of one process; see `run_local`.
+
+    `LocalRank(rank, world)` alone has imaginary peers that agree with it in everything, which serves `capture`.
+    """
+
+    index: int
+    world: int
+    store: dist.Store | None = None
+    windows: dict[int, torch.Tensor] = field(default_factory=dict)  # shared by the ranks while they make a buffer
+
+    def rank(self) -> int:
+        return self.index
+
+    def size(self) -> int:
+        return self.world
+
+    def get_group_store(self) -> dist.Store | None:
+        return self.store
+
+
+Group = dist.ProcessGroup | LocalRank
+
+_exchanges: weakref.WeakKeyDictionary[Group, Iterator[int]] = weakref.WeakKeyDictionary()
+
+
+def resolve_group(group: Group | str | None, name: str = "group") -> Group:
+    """A group given as itself, by its `group_name`, or as None for the default one."""
+    if isinstance(group, Group):
+        return group
+    if not dist.is_initialized():
+        raise ValueError(
+            f"{name} needs a process group: start the ranks with torchrun and call torch.distributed.init_process_group"
+        )
+    if group is None:
+        return dist.distributed_c10d._get_default_group()
+    if isinstance(group, str):
+        for known, its_name in dist.distributed_c10d._world.pg_names.items():
+            if its_name == group:
+                return known
+        raise ValueError(f"{name} {group!r} is not the group_name of a process group that this rank belongs to")
+    if group is dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"this rank is not a member of {name}; only members may call")
+    raise TypeError(f"{name} must be a torch.distributed.ProcessGroup or its group_name, got {type(group).__name__}")
+
+
+def resolve_timeout(timeout: float | None) -> float:
+    """Seconds: the argument, else the environment's, else 300."""
+    name, given = ("timeout", timeout) if timeout is not None else (TIMEOUT_VARIABLE, os.environ.get(TIMEOUT_VARIABLE))
+    if given is None or given == "":
+        return 300.0
+    try:
+        seconds = float(given) if timeout is None or isinstance(given, Real) else 0.0
+    except ValueError:
+        seconds = 0.0
+    if not 0 < seconds < float("inf"):
+        raise ValueError(f"{name} must be a positive, finite number of seconds, got {given!r}")
+    return seconds
+
+
+def exchange(group: Group, value: Any, timeout: float, purpose: str) -> list[Any]:
+    """Every rank's JSON-able `value`, in rank order. Collective, and blocks the host for at most `timeout` seconds.
+
+    It goes through the group's store, which unlike a collective can time out and say who is missing. Each reader
+    deletes its own copy, since a later group may be given the same name and store.
+    """
+    store, rank, world = group.get_group_store(), group.rank(), group.size()
+    message = json.dumps(value)
+    if store is None:
+        return [json.loads(message)] * world
+    prefix = f"triton_ascend_port/{next(_exchanges.setdefault(group, itertools.count()))}"
+    outgoing = [f"{prefix}/{rank}>{peer}" for peer in range(world)]
+    incoming = [f"{prefix}/{peer}>{rank}" for peer in range(world)]
+    store.multi_set(outgoing, [message] * world)  # type: ignore[attr-defined]
+
+    start = time.monotonic()
+    while not store.check(incoming):
+        waited = time.monotonic() - start
+        if waited > timeout and (missing := [peer for peer, key in enumerate(incoming) if not store.check([key])]):
+            for key in outgoing + incoming:
+                store.delete_key(key)
+            ranks = ", ".join(map(str, missing))
+            raise PeerTimeoutError(f"rank {rank} timed out after {timeout:g} s waiting for rank {ranks} to {purpose}")
+        time.sleep(min(0.001 + waited / 10, 0.05))
+    values = [json.loads(bytes(text)) for text in store.multi_get(incoming)]
+    for key in incoming:
+        store.delete_key(key)
+    return values
+
+
+def host_barrier(group: Group, timeout: float | None = None) -> None:
+    """Block until every rank's host has come here. It touches no device."""
+    exchange(group, None, resolve_timeout(timeout), "reach a barrier")
