@@ -1,0 +1,1 @@
+"""The pieces of a matmul kernel, each written once."""
