@@ -16,7 +16,7 @@ from .cases import SWEEPS, Case, Setting, cases_of
 
 def compile_case(case: Case, arch: int) -> list[Binary]:
     """The distinct kernels that one call of the case launches, on the first rank and the last."""
-    binaries = {}
+    binaries: dict[str, Binary] = {}
     for group in [LocalRank(rank, case.ranks) for rank in (0, case.ranks - 1)] if case.ranks else [None]:
         with capture(arch) as launches:
             trial = case.build(Setting(torch.device("meta"), group))
