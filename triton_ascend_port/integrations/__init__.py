@@ -1,0 +1,1 @@
+"""Other libraries. Nothing here is imported until asked for."""

@@ -1,0 +1,4 @@
+"""Modules for inference."""
+
+from .parallel import *  # noqa: F403
+from .sparse_linear import *  # noqa: F403
