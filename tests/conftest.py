@@ -16,6 +16,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+def pytest_runtest_logreport(report):
+    """A run that is cut short never prints its summary, so perf.gpu_check asks for each failure at once."""
+    if report.failed and os.environ.get("SHOW_FAILURES_AT_ONCE") and "PYTEST_XDIST_WORKER" not in os.environ:
+        print(f"\n{report.nodeid}\n{report.longreprtext}", flush=True)
+
+
 @pytest.fixture
 def device(request):
     """The GPU if there is one, else the CPU."""

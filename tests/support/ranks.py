@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import triton_ascend_port as tap
 from tests.support.memory import poison_empty_tensors
-from triton_ascend_port.demos.ranks import joined
+from triton_ascend_port.demos.ranks import LOOPBACK, joined
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["pytest", "torch", "triton_ascend_port", __name__])
@@ -67,8 +67,7 @@ def _collect(pending, limit, may_die):
 def _main(function, rank, world, device_type, args, folder, limit, pipe):
     faulthandler.enable()
     faulthandler.dump_traceback_later(limit, exit=True)
-    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(world))
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(world), **LOOPBACK)
     os.environ.setdefault("TRITON_ASCEND_PORT_TIMEOUT", "120")
     poison_empty_tensors()
     torch.manual_seed(0)

@@ -10,17 +10,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
 
 def under_torchrun() -> bool:
     return "LOCAL_RANK" in os.environ
 
 
+def torchrun_arguments(world: int) -> list[str]:
+    """What makes `python` start `world` ranks that meet over loopback."""
+    ranks = ["--nnodes=1", f"--nproc-per-node={world}", "--local-addr=127.0.0.1"]
+    return ["-m", "torch.distributed.run", *ranks, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+
+
 def torchrun(world: int, module: str, *args: str) -> int:
-    """Run `module` as `world` ranks that talk over loopback, and return the exit status."""
-    launcher = ["-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={world}", "--local-addr=127.0.0.1"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **os.environ}
-    return subprocess.call([sys.executable, *launcher, *rendezvous, "-m", module, *args], env=environment)
+    """Run `module` as `world` ranks, and return the exit status."""
+    command = [sys.executable, *torchrun_arguments(world), "-m", module, *args]
+    return subprocess.call(command, env={"OMP_NUM_THREADS": "1", **LOOPBACK, **os.environ})
 
 
 @contextlib.contextmanager

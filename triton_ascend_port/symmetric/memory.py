@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -92,8 +93,7 @@ def _map_shared_memory(meeting: Rendezvous, sizes: list[int]) -> list[torch.Tens
     with contextlib.ExitStack() as files:
 
         def create() -> tuple[str, int]:
-            descriptor = os.open(_SHM, os.O_TMPFILE | os.O_RDWR, 0o600)
-            files.callback(os.close, descriptor)
+            descriptor = files.enter_context(tempfile.TemporaryFile(dir=_SHM)).fileno()
             os.posix_fallocate(descriptor, 0, sizes[meeting.group.rank()])  # or a full /dev/shm is a SIGBUS later
             return f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino
 

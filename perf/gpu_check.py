@@ -1,0 +1,152 @@
+"""Everything that only a GPU can say, within a time budget and most informative first.
+
+In order: each operator at production shapes, its unit tests, the tests with several ranks, then timings beside the
+peers. Each stage is a process with a time limit, so a crash or a hang costs only that stage. It needs no network and
+no installation. Logs and summary.json go to --out as they come, and timings to its results/.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from triton_ascend_port.demos.ranks import LOOPBACK, torchrun_arguments
+
+from .cases import SWEEPS
+from .sweep import RESULTS
+
+ROOT = Path(__file__).parent.parent
+
+# A sweep stops starting cases after this share of its stage, to end by itself rather than be killed.
+_SWEEP_SHARE = 0.85
+
+
+class Stage(NamedTuple):
+    name: str
+    arguments: list[str]  # of python; "{budget}" stands for seconds
+
+
+class Phase(NamedTuple):
+    weight: float  # its claim on the time that is left
+    stages: list[Stage]  # side by side: compiling is most of their time, and nothing in them is timed
+
+
+@dataclass(frozen=True)
+class Outcome:
+    stage: str
+    status: str  # passed, failed, timed out or skipped
+    seconds: float
+
+
+def phases(out: Path, tiny: bool, gpus: int) -> Iterator[Phase]:
+    size = ["--tiny"] if tiny else []
+
+    def tests(name: str, marks: str, workers: int) -> Stage:
+        scope = ["tests/symmetric/test_buffer.py"] if tiny else [f"--numprocesses={workers}"]
+        return Stage(name, ["-m", "pytest", "-v", "--tb=short", "-m", marks, *scope])
+
+    def timing(sweep: str) -> list[str]:
+        return ["-m", f"perf.{sweep}", *size, "--out", str(out / "results"), "--budget", "{budget}"]
+
+    cores = len(os.sched_getaffinity(0))
+    on_device = "not (interpreter or compiles or end_to_end)"
+    yield Phase(3, [Stage(f"check_{sweep}", ["-m", f"perf.{sweep}", *size, "--check-only"]) for sweep in SWEEPS])
+    yield Phase(4, [tests("tests", f"{on_device} and not ranks", cores)])
+    yield Phase(3, [tests("tests_with_ranks", f"{on_device} and ranks", max(1, cores // 4))])
+    for sweep in SWEEPS:
+        yield Phase(2, [Stage(f"time_{sweep}", timing(sweep))])
+    for sweep in ("dispatch", "collectives") if gpus > 1 else ():
+        yield Phase(2, [Stage(f"time_{sweep}_{gpus}_gpus", torchrun_arguments(gpus) + timing(sweep))])
+
+
+def run_phases(plan: list[Phase], budget: float, out: Path) -> list[Outcome]:
+    """Time that a phase leaves unused goes to the later ones."""
+    deadline = time.monotonic() + budget
+    outcomes: list[Outcome] = []
+    for at, phase in enumerate(plan):
+        limit = (deadline - time.monotonic()) * phase.weight / sum(later.weight for later in plan[at:])
+        with ThreadPoolExecutor(len(phase.stages)) as threads:
+            for finished in as_completed([threads.submit(run_stage, stage, limit, out) for stage in phase.stages]):
+                outcomes.append(outcome := finished.result())
+                (out / "summary.json").write_text(json.dumps([asdict(each) for each in outcomes], indent=1) + "\n")
+                print(f"{outcome.stage:<28}{outcome.status:<12}{outcome.seconds:6.0f} s", flush=True)
+    return outcomes
+
+
+def run_stage(stage: Stage, limit: float, out: Path) -> Outcome:
+    if limit <= 0:
+        return Outcome(stage.name, "skipped", 0)
+    command = [sys.executable, *(word.replace("{budget}", f"{limit * _SWEEP_SHARE:.1f}") for word in stage.arguments)]
+    environment = {
+        **LOOPBACK,
+        "TRITON_ASCEND_PORT_TIMEOUT": f"{limit / 2:.1f}",  # a stuck wait should say what it waited for
+        "CUDA_DEVICE_MAX_CONNECTIONS": "32",  # or streams share a queue, and a rank can sit behind a peer's spin
+        "HF_HUB_OFFLINE": "1",
+        "PYTHONUNBUFFERED": "1",
+        "SHOW_FAILURES_AT_ONCE": "1",
+        **os.environ,
+    }
+    start = time.monotonic()
+    with (out / f"{stage.name}.log").open("w") as log:
+        process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log, process_group=0)
+        try:
+            status = "failed" if process.wait(limit) else "passed"
+        except subprocess.TimeoutExpired:
+            status = "timed out"
+        finally:
+            _end(process)
+    return Outcome(stage.name, status, round(time.monotonic() - start, 1))
+
+
+def _end(process: subprocess.Popen) -> None:
+    """End a stage and all that it started. torchrun's ranks are in groups of their own, which it ends on SIGTERM."""
+    for how in (signal.SIGTERM, signal.SIGKILL):
+        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, how)
+            process.wait(2)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m perf.gpu_check", description=__doc__)
+    parser.add_argument("--budget", type=float, default=480, help="seconds in all (default: 480)")
+    parser.add_argument("--out", type=Path, default=Path("gpu_check"), help="default: ./gpu_check")
+    parser.add_argument("--only", default="", help="a regular expression over the stages' names")
+    parser.add_argument("--tiny", action="store_true", help="try this script itself, on shapes that a CPU can run")
+    args = parser.parse_args()
+    if not args.tiny and not torch.cuda.is_available():
+        parser.error("there is no GPU here; --tiny tries the script on the CPU")
+
+    out = args.out.resolve()
+    (out / "results").mkdir(parents=True, exist_ok=True)
+    everything = list(phases(out, args.tiny, torch.cuda.device_count()))
+    chosen = [Phase(weight, [s for s in stages if re.search(args.only, s.name)]) for weight, stages in everything]
+    if not (plan := [phase for phase in chosen if phase.stages]):
+        parser.error(f"--only matches none of: {' '.join(s.name for phase in everything for s in phase.stages)}")
+
+    if not args.tiny:  # new rows replace their predecessors, and cases that there is no time for keep theirs
+        RESULTS.mkdir(exist_ok=True)
+        shutil.copytree(RESULTS, out / "results", dirs_exist_ok=True)
+    outcomes = run_phases(plan, args.budget, out)
+    if not args.tiny:
+        shutil.copytree(out / "results", RESULTS, dirs_exist_ok=True)
+    troubled = [outcome.stage for outcome in outcomes if outcome.status != "passed"]
+    for stage in troubled:
+        print(f"see {out / stage}.log")
+    return int(bool(troubled))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
