@@ -133,6 +133,17 @@ def test_arguments_have_their_device_types(device):
     assert out.tolist() == [2**25, -(2**40)]
 
 
+@triton.jit
+def double_kernel(out, stride):
+    tl.store(out, stride + stride)
+
+
+def test_an_argument_just_past_32_bits_is_64_bits_wide(device):
+    out = torch.empty(1, dtype=torch.int64, device=device)
+    launch(double_kernel, (1,), device, out, 2**31 + 1)
+    assert int(out) == 2**32 + 2
+
+
 def test_an_empty_grid_launches_nothing(device):
     with capture(90) as launches:
         launch(apply_kernel, (4, 0), device)

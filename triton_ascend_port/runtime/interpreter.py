@@ -96,6 +96,8 @@ def _argument(param: Any, value: Any) -> Any:
 def _on_device(value: Any) -> Any:
     if isinstance(value, bool | float):
         return tl.full((), value, tl.int1 if isinstance(value, bool) else tl.float32)
+    if isinstance(value, int) and 2**31 <= value < 2**32:  # Triton would hold this int64 in 32 bits
+        return tl.full((), value, tl.int64)
     if isinstance(value, tuple):
         members = map(_on_device, value)
         return type(value)(*members) if hasattr(value, "_fields") else tuple(members)
