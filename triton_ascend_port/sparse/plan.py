@@ -1,0 +1,91 @@
+"""Which kernel runs a shape, on what tiles. Its constants come from data sheets, not from measurements."""
+
+import functools
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from ..runtime import Card, cdiv, next_power_of_2
+from ..runtime.gluon import ARENA_OVERHEAD
+from .packing import STEP, STRIP
+from .wgmma import stage_bytes
+
+Kernel = Literal["portable", "mma", "wgmma"]
+
+_FEW_TOKENS = 16
+_MAX_SPLITS = 16
+_MAX_STAGES = 8
+# In bytes a clock, and clocks.
+_L2_TO_ONE_SM = 40
+_MEMORY_TO_ALL_SMS = 1700
+_MEETING_OF_SPLITS = 2000
+
+
+class Plan(NamedTuple):
+    kernel: Kernel
+    tokens: int  # of a tile
+    rows: int  # weight rows of a tile
+    warps: int  # that multiply
+    splits: int = 1  # programs that share a tile's K
+    k_warps: int = 1  # mma: warps that take turns along K
+    stages: int = 0  # wgmma: depth of the ring
+
+    def tiles(self, m: int, n: int) -> int:
+        return cdiv(m, self.tokens) * cdiv(n, self.rows)
+
+
+def sparse_kernels(card: Card) -> frozenset[Kernel]:
+    """The sparse-tensor-core kernels whose instructions the card has."""
+    if card.interpreted:
+        return frozenset()
+    return frozenset(("mma", "wgmma") if card.arch == 90 else ("mma",))
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_matmul(m: int, n: int, k: int, card: Card, usable: frozenset[Kernel]) -> Plan:
+    steps = cdiv(k, STEP.value)
+    if not usable or steps == 0:
+        return Plan("portable", 16 if m <= 16 else 128, 256 if card.interpreted else 64, warps=4)
+    if "wgmma" in usable and (m > _FEW_TOKENS or "mma" not in usable):
+        return min(_wgmma_plans(m, n, steps, card), key=lambda plan: _clocks(plan, m, n, steps, card))
+    return _mma_plan(m, n, steps, card)
+
+
+def _mma_plan(m: int, n: int, steps: int, card: Card) -> Plan:
+    tokens = min(32, max(8, next_power_of_2(m)))
+    # A warp with two strips loads the activations half as often, which matters from two octets of tokens.
+    shared = Plan("mma", tokens, 8 * STRIP.value, warps=4)
+    if m > tokens and shared.tiles(m, n) >= card.sm_count:
+        return shared
+    wide = tokens > 8 and 10 * cdiv(m, tokens) * cdiv(n, 2 * STRIP.value) >= 9 * card.sm_count
+    plan = Plan("mma", tokens, STRIP.value * (2 if wide else 1), warps=4)
+    tiles = plan.tiles(m, n)
+    splits = max(1, min(card.sm_count // tiles, steps // 4, _MAX_SPLITS))
+    # About 16 warps on an SM keep 40 KB in flight, twice what the latency of memory calls for.
+    warps = min(next_power_of_2(15 * card.sm_count // (tiles * splits)), next_power_of_2(steps // splits))
+    warps = max(4, min(warps, 16 if tokens * plan.rows <= 1024 else 8))
+    return plan._replace(warps=warps, k_warps=warps, splits=splits)
+
+
+def _wgmma_plans(m: int, n: int, steps: int, card: Card) -> Iterator[Plan]:
+    for tokens in (128, 64, 32):
+        if tokens == 32 or tokens < 2 * m:
+            for warps in (8, 4):
+                rows = warps * STRIP.value
+                stages = min(_MAX_STAGES, (card.shared_bytes - ARENA_OVERHEAD - 1024) // stage_bytes(tokens, rows))
+                plan = Plan("wgmma", tokens, rows, warps, stages=stages)
+                most = min(card.sm_count // plan.tiles(m, n), steps // 2, _MAX_SPLITS)
+                yield from (plan._replace(splits=splits) for splits in range(1, max(1, most) + 1))
+
+
+def _clocks(plan: Plan, m: int, n: int, steps: int, card: Card) -> float:
+    """A rough time, good for ranking. A step waits for its bytes: at no tile size are the tensor cores slower."""
+    items = plan.tiles(m, n) * plan.splits
+    loop = cdiv(steps, plan.splits) * stage_bytes(plan.tokens, plan.rows) / _L2_TO_ONE_SM
+    sums = min(m, plan.tokens) * plan.rows
+    epilogue = 2 * sums / _L2_TO_ONE_SM
+    if plan.splits > 1:
+        epilogue += _MEETING_OF_SPLITS + 4 * sums * plan.splits / _L2_TO_ONE_SM
+    waves = cdiv(items, card.sm_count)
+    weights = n * steps * STEP.value * 0.625 / _MEMORY_TO_ALL_SMS
+    # The sum, not the larger: among plans that memory bounds, the one on more SMs has more loads in flight.
+    return (weights**2 + (waves * loop) ** 2) ** 0.5 + waves * epilogue
