@@ -27,6 +27,14 @@ class Span(NamedTuple):
     inside: tl.tensor  # [BLOCK]; nothing is read or written where this is false
 
 
+class Corner(NamedTuple):
+    """Where a tile of consecutive rows starts, for tensor descriptors. `layer` picks one of a stack of x."""
+
+    layer: tl.tensor
+    row: tl.tensor
+    col: tl.tensor
+
+
 def as_matrix(tensor: torch.Tensor) -> Matrix:
     """The last two axes of `tensor`."""
     strides = tensor.stride()

@@ -7,8 +7,6 @@ import triton.language as tl
 
 from ..runtime import Card, cdiv, next_power_of_2
 
-MAX_SPLIT_TILES = 1024  # each tile that is split along K needs a counter
-
 _RESERVED_BYTES = 2048  # of shared memory for each program: the driver's share, and scalar broadcasts
 
 
@@ -21,6 +19,7 @@ class Tiles(NamedTuple):
     BAND: tl.constexpr  # `locate_tile`'s GROUP
     SPLITS: tl.constexpr  # programs that share a tile's K
     EVEN_K: tl.constexpr  # every step is whole, so K needs no mask
+    DECODED: tl.constexpr  # the weight comes with a `Decoder`
     TRANSPOSED: tl.constexpr  # multiply `w @ x.T`: `wgmma` wants 64 rows on the left, and decodes only there
 
 
@@ -28,39 +27,49 @@ class TilePlan(NamedTuple):
     tiles: Tiles
     block_m: int
     block_n: int
+    block_k: int
     splits: int
     warps: int
     stages: int
     residents: int  # programs that fit on an SM together
+    boxed: bool  # worth loading through tensor descriptors, which cost host time
 
 
 @functools.lru_cache(4096)
 def plan_tiles(
-    card: Card, m: int, n: int, k: int, itemsize: int, *, split: bool = False, paired: bool = False
+    card: Card, m: int, n: int, k: int, itemsize: int, *, split: bool = False, paired: bool = False, code_bits: int = 0
 ) -> TilePlan:
     """Plan `[m, k] @ [n, k].T` for operands of `itemsize` bytes. For a grouped matmul, `m` is a typical group's rows.
 
     `split` allows several programs to a tile. `paired` keeps room for two programs on each SM, so that one multiplies
-    while the other stores to a peer or waits.
+    while the other stores to a peer or waits. `code_bits` is the width of a weight that must be decoded.
     """
+    warps, residents, block_k = 4, 2, 128 // itemsize
     if m <= 64:
         # Bound by reading the weight: narrow tiles reach every SM, and long steps keep many bytes in flight.
-        block_m, block_n, step_bytes, warps, residents = max(16, next_power_of_2(m)), 64, 256, 4, 2
+        block_m, block_n, block_k = max(16, next_power_of_2(m)), 64, 2048 // (code_bits or 8 * itemsize)
+        block_k = min(block_k, 256)
+    elif code_bits:
+        block_m, block_n = 128, 64  # the decoded tile takes registers too
     elif not paired and card.arch in (90, 100) and cdiv(m, 128) * cdiv(n, 256) >= card.sm_count * 3 // 4:
-        block_m, block_n, step_bytes, warps, residents = 128, 256, 128, 8, 1
+        block_m, block_n, warps, residents = 128, 256, 8, 1
     else:
-        wide = cdiv(m, 128) * cdiv(n, 128) >= card.sm_count * 3 // 4
-        block_m, block_n, step_bytes, warps, residents = 128, 128 if wide else 64, 128, 4, 2
+        block_m, block_n = 128, 128 if cdiv(m, 128) * cdiv(n, 128) >= card.sm_count * 3 // 4 else 64
 
     room = card.shared_bytes // residents - _RESERVED_BYTES
-    while 3 * (block_m + block_n) * step_bytes > room:
-        step_bytes //= 2
-    stages = min(room // ((block_m + block_n) * step_bytes), 5)
-    block_k = step_bytes // itemsize
+    bytes_per_k = block_m * itemsize + block_n * (code_bits or 8 * itemsize) // 8
+    while 3 * bytes_per_k * block_k > room:
+        block_k //= 2
+    stages = min(room // (bytes_per_k * block_k), 5)
 
     splits, count = 1, cdiv(m, block_m) * cdiv(n, block_n)
     if split and m <= 128:
-        while splits < 8 and 0 < 2 * splits * count <= card.sm_count * residents and k >= 16 * splits * block_k:
+        # Decoding wants every warp that fits. Without it one program to an SM can fill the bus, and has no sum to join.
+        programs = card.sm_count * residents if code_bits else card.sm_count * 3 // 2
+        while splits < 8 and 0 < 2 * splits * count <= programs and k >= 4 * splits * block_k:
             splits *= 2
-    tiles = Tiles(*map(tl.constexpr, (block_m, block_n, block_k, 8, splits, k % block_k == 0, block_m < 64)))
-    return TilePlan(tiles, block_m, block_n, splits, warps, stages, residents)
+    transposed = block_m < 64 or code_bits > 0
+    even_k = k > 0 and k % block_k == 0
+    tiles = Tiles(*map(tl.constexpr, (block_m, block_n, block_k, 8, splits, even_k, code_bits > 0, transposed)))
+    boxed = card.arch >= 90 and m > 128 and not code_bits
+    return TilePlan(tiles, block_m, block_n, block_k, splits, warps, stages, residents, boxed)

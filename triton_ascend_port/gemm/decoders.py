@@ -1,0 +1,110 @@
+"""Turns a tile of stored weights into the activations' dtype: `(value + offset) * scale` in fp32, rounded once."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..runtime import interpreted_as
+from .operands import Matrix, Span, load_tile
+
+
+class Decoder(NamedTuple):
+    """How to read a weight whose `Matrix` holds uint8 codes."""
+
+    scale: Matrix  # [N, groups]
+    offset: Matrix | None
+    table: tl.tensor | None  # the value of each of the 256 codes, for the format "table"
+    FORMAT: tl.constexpr  # "int8", "e4m3", "e5m2", "table", or two to a byte along K ("int4") or along N ("int4_n")
+    GROUP: tl.constexpr  # elements of K that share a scale; 0 for all of them
+
+
+@triton.jit
+def load_factors(
+    factors: Matrix, cols: Span, k: tl.tensor, k_end: tl.tensor, GROUP: tl.constexpr, K: tl.constexpr
+) -> tl.tensor:
+    """The scales or offsets `[N, runs]` of the `K` elements from `k`, which fall into equal runs within one group."""
+    if GROUP == 0:
+        return tl.load(factors.data + cols.at * factors.row_stride, cols.inside, 0.0)[:, None]
+    else:
+        RUN: tl.constexpr = min(GROUP & -GROUP, K)
+        starts = k + tl.arange(0, K // RUN) * RUN
+        return load_tile(factors, cols, Span((starts // GROUP).to(tl.int64), starts < k_end))
+
+
+@triton.jit
+def decode(codes: tl.tensor, decoder: Decoder, scale: tl.tensor, offset: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A tile of codes as `[N, K]` weights. `scale` and `offset` come from `load_factors`."""
+    # Every value is exact in DTYPE, so a product in DTYPE rounds as one in fp32 does, and takes two at a time.
+    WORK: tl.constexpr = DTYPE if offset is None and scale.dtype == DTYPE else tl.float32
+    values = _values(codes, decoder, WORK)
+    runs = tl.reshape(values, (scale.shape[0], scale.shape[1], values.shape[1] // scale.shape[1]))
+    if offset is not None:
+        runs += offset.to(WORK)[:, :, None]
+    return tl.reshape(runs * scale.to(WORK)[:, :, None], values.shape).to(DTYPE)
+
+
+@triton.jit
+def _values(codes: tl.tensor, decoder: Decoder, DTYPE: tl.constexpr) -> tl.tensor:
+    if decoder.FORMAT == "int8":
+        return _from_int8(codes, DTYPE)
+    elif decoder.FORMAT == "int4":
+        return _from_int4(codes, DTYPE)
+    elif decoder.FORMAT == "int4_n":
+        return _from_int4(codes.T, DTYPE).T
+    elif decoder.FORMAT == "e4m3":
+        return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(DTYPE)
+    elif decoder.FORMAT == "e5m2":
+        return (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(DTYPE)
+    else:
+        return tl.load(decoder.table + codes.to(tl.int32)).to(DTYPE)
+
+
+# Conversion instructions run at an eighth of the rate of arithmetic. So integers are written into the mantissa of a
+# power of two whose last place is worth 1, and that power is subtracted.
+
+
+@triton.jit
+def _from_int8(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if DTYPE.is_fp32():
+        return (codes.to(tl.int32) ^ 0x4B000080).to(DTYPE, bitcast=True) - (2.0**23 + 128)
+    else:
+        POWER: tl.constexpr = 0x43004300 if DTYPE.is_bf16() else 0x64006400  # 128 or 1024, twice
+        even, odd = tl.split(tl.reshape(codes, (codes.shape[0], codes.shape[1] // 2, 2)))
+        pair = _spread((even.to(tl.uint16) | odd.to(tl.uint16) << 8).to(tl.int32))
+        # The low seven bits, less the sign bit's 128.
+        return _halves(_splice(pair, 0x7F007F, POWER), DTYPE) - _halves(_splice(pair, 0x800080, POWER), DTYPE)
+
+
+@triton.jit
+def _from_int4(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    wide = codes.to(tl.int32)
+    if DTYPE.is_fp32():
+        low = _splice(wide, 0x0F, 0x4B000008).to(DTYPE, bitcast=True) - (2.0**23 + 8)
+        high = _splice(wide, 0xF0, 0x49000080).to(DTYPE, bitcast=True) - (2.0**19 + 8)
+        return tl.interleave(low, high)
+    elif DTYPE.is_bf16():
+        return _halves(_splice(wide * 0x1001, 0xF000F, 0x43084308), DTYPE) - (128.0 + 8)
+    else:
+        return _halves(_splice(wide * 0x1001, 0xF000F, 0x64086408), DTYPE) - (1024.0 + 8)
+
+
+@interpreted_as(lambda words, mask, bits: words & mask ^ bits)
+@triton.jit
+def _splice(words: tl.tensor, MASK: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """`words & MASK ^ BITS` in one instruction, where ptxas would take two."""
+    operands = [words, tl.full(words.shape, MASK, tl.int32), tl.full(words.shape, BITS, tl.int32)]
+    return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0x6A;", "=r,r,r,r", operands, tl.int32, True, 1)
+
+
+@interpreted_as(lambda words: words & 0xFF | (words & 0xFF00) << 8)
+@triton.jit
+def _spread(words: tl.tensor) -> tl.tensor:
+    """The two low bytes of each word, one to each half."""
+    return tl.inline_asm_elementwise("prmt.b32 $0, $1, 0, 0x4140;", "=r,r", [words], tl.int32, True, 1)
+
+
+@triton.jit
+def _halves(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """int32 `[..., n]` as the 16-bit floats `[..., 2n]` that its registers already hold."""
+    return tl.interleave(words.to(tl.int16), (words >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
