@@ -21,7 +21,22 @@ from .faults import CommunicationError, PeerMismatchError, PeerTimeoutError
 from .group import Group, LocalRank, host_barrier, resolve_group
 from .header import Header
 from .local import run_local
-from .rounds import Call, Round, begin_round, end_round, handshake, round_data, round_flags
+from .rounds import (
+    Call,
+    Round,
+    begin_round,
+    credit,
+    credited,
+    end_round,
+    first_item,
+    handshake,
+    next_item,
+    retire,
+    round_data,
+    round_flags,
+    round_tallies,
+    wait_credited,
+)
 
 __all__ = [
     "Call",
@@ -37,26 +52,33 @@ __all__ = [
     "SymmetricBuffer",
     "begin_round",
     "check",
+    "credit",
+    "credited",
     "end_round",
+    "first_item",
     "handshake",
     "healthy",
     "host_barrier",
     "leave",
     "local_ptr",
     "my_rank",
+    "next_item",
     "peek",
     "peer_ptr",
     "prepare",
     "put",
     "release",
     "resolve_group",
+    "retire",
     "round_data",
     "round_flags",
+    "round_tallies",
     "run_local",
     "signal",
     "take_ticket",
     "tickets",
     "wait",
     "wait_all",
+    "wait_credited",
     "window_of",
 ]

@@ -20,6 +20,8 @@ from .rounds import DATA_AT, MAX_WORLD, SLOT_WORDS, Call
 
 MIN_WINDOW_BYTES = 2 * (8 * DATA_AT.value + 4096)
 
+_COUNTERS = 1 << 12
+
 
 class Channel:
     """A group's window, as two equal halves."""
@@ -35,6 +37,8 @@ class Channel:
         self.buffer = SymmetricBuffer(window_bytes, group, device=device, timeout=timeout)
         self.buffer.explain_mismatch = _explain_mismatch
         self.half_words = _half_words(self.buffer)
+        self.views: dict[torch.dtype, torch.Tensor] = {}
+        self.counters = torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
         self._stream: torch.cuda.Stream | None = None
         if refused := _early_refusals.pop(group, 0):
             self.count_refusals(refused)
@@ -117,7 +121,7 @@ class Collective:
         self.rank, self.world = self.group.rank(), self.group.size()
         self._timeout = timeout
         self._channel = _channels.get(self.group)
-        self._started = False
+        self._ordered = self._started = False
 
     def __enter__(self) -> Self:
         return self
@@ -131,15 +135,34 @@ class Collective:
             raise ValueError(f"the inputs are on {device}, but this group's window is on {self._channel.buffer.device}")
         self._peers = self._channel.buffer.peers(self._timeout)
         self._half_words = self._channel.half_words
+        self.half_bytes = 8 * self._half_words
         self.capacity = 8 * (self._half_words - DATA_AT.value)  # bytes of data in one round; a multiple of 1024
+
+    def data(self, dtype: torch.dtype) -> torch.Tensor:
+        """This rank's window from the first half's data on. The second half's lies `half_bytes` further."""
+        assert self._channel is not None
+        views = self._channel.views
+        if dtype not in views:
+            views[dtype] = self._channel.buffer.local[8 * DATA_AT.value : 2 * self.half_bytes].view(dtype)
+        return views[dtype]
+
+    def counters(self) -> torch.Tensor:
+        """int32 zeros for this call's launches alone, which must leave them zero."""
+        assert self._channel is not None
+        self._order()
+        return self._channel.counters
 
     def round(self, header: tuple[int, ...]) -> Call:
         """The kernel argument of a round. `header` comes from `Header.pack`."""
-        if not self._started:
+        self._order()
+        self._started = True
+        return Call(self._peers, self._half_words, header)
+
+    def _order(self) -> None:
+        if not self._ordered:
             assert self._channel is not None
             self._channel.follow_previous_call()
-            self._started = True
-        return Call(self._peers, self._half_words, header)
+            self._ordered = True
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         if isinstance(error, CommunicationError):

@@ -17,6 +17,11 @@ flag from a different call never matches, and the spin on it ends when `handshak
         ...                                     # store to round_data(...), signal(round_flags(...) + i, now.stamp)
         ticket = take_ticket(tickets(call.peers))
     end_round(call, now)
+
+A tally is a flag that many programs set together, with no step between them and the receiver. Each `credit` adds the
+amount that it delivered times a weight made from the stamp, so a tally equals its total times that weight only when
+all of it has landed, from the same call, however the sender cut up the work. Tallies start a round at zero: the
+program that ends the round takes the totals off again with `retire`.
 """
 
 from typing import NamedTuple
@@ -27,12 +32,15 @@ import triton.language as tl
 from ..runtime import message_code
 from .device import (
     EPOCH,
+    FAULT,
     REFUSALS,
+    TICKETS,
     Peers,
     healthy,
     leave,
     local_ptr,
     my_rank,
+    peek,
     peer_ptr,
     signal,
     spread_fault,
@@ -43,11 +51,15 @@ from .faults import MISMATCH, pack_fault
 
 MAX_WORLD = tl.constexpr(32)
 FLAG_COUNT = tl.constexpr(1 << 14)
+TALLY_COUNT = tl.constexpr(1 << 13)
 
-# A half, in int64 words: a header slot for each sender, then the flags, then the data.
+# A half, in int64 words: a header slot for each sender, then the flags, the tallies and the data.
 SLOT_WORDS = tl.constexpr(16)  # arrival flag, refusals, header words
 FLAGS_AT = tl.constexpr(MAX_WORLD.value * SLOT_WORDS.value)
-DATA_AT = tl.constexpr(FLAGS_AT.value + FLAG_COUNT.value)
+TALLIES_AT = tl.constexpr(FLAGS_AT.value + FLAG_COUNT.value)
+DATA_AT = tl.constexpr(TALLIES_AT.value + TALLY_COUNT.value)
+
+_FAULTED = tl.constexpr(1 << 30)
 
 _A_CALL = message_code("its call to the collective")
 
@@ -81,9 +93,72 @@ def round_flags(call: Call, now: Round, peer: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
+def round_tallies(call: Call, now: Round, peer: tl.tensor = None) -> tl.tensor:
+    """This round's `TALLY_COUNT` tallies on `peer`, or on this rank."""
+    return _half(call, now, peer) + TALLIES_AT
+
+
+@triton.jit
 def round_data(call: Call, now: Round, DTYPE: tl.constexpr, peer: tl.tensor = None) -> tl.tensor:
     """This round's `Collective.capacity` bytes on `peer`, or on this rank."""
     return (_half(call, now, peer) + DATA_AT).to(tl.pointer_type(DTYPE))
+
+
+@triton.jit
+def first_item(call: Call) -> "tuple[tl.tensor, tl.tensor]":
+    """`take_ticket` and `healthy`, in one round trip to memory."""
+    is_ticket = tl.arange(0, 2) == 0
+    words = call.peers.control + tl.where(is_ticket, TICKETS, FAULT)
+    read = tl.atomic_add(words, is_ticket.to(tl.int64), sem="relaxed", scope="sys")
+    both = tl.sum(tl.where(is_ticket, read.to(tl.int32), tl.where(read != 0, _FAULTED, 0)))
+    ok = both < _FAULTED
+    if not ok:
+        ok = healthy(call.peers)  # tells the host
+    return both & (_FAULTED - 1), ok
+
+
+@triton.jit
+def next_item(call: Call, items: tl.tensor) -> "tuple[tl.tensor, tl.tensor]":
+    """`first_item` again, unless each of the round's `items` has a program to itself."""
+    item, ok = tl.cast(items, tl.int32), tl.full((), True, tl.int1)
+    if items > tl.num_programs(0):
+        item, ok = first_item(call)
+    return item, ok
+
+
+@triton.jit
+def credit(now: Round, tallies: tl.tensor, amounts: tl.tensor, mask: tl.tensor = None) -> None:
+    """Add to a block of tallies, once all that this program has stored is done."""
+    tl.debug_barrier()
+    tl.atomic_add(tallies, _weighted(now, amounts), mask=mask, sem="release", scope="sys")
+
+
+@triton.jit
+def credited(now: Round, tallies: tl.tensor, totals: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Whether a block of tallies has reached its totals, without waiting. If so, what they cover may be read."""
+    short = tl.max((mask & (peek(tallies, mask) != _weighted(now, totals))).to(tl.int32))
+    tl.debug_barrier()
+    return short == 0
+
+
+@triton.jit
+def wait_credited(
+    call: Call,
+    now: Round,
+    tallies: tl.tensor,
+    totals: tl.tensor,
+    mask: tl.tensor,
+    senders: tl.tensor,
+    AWAITED: tl.constexpr,
+) -> tl.tensor:
+    """`wait_all` for a block of tallies to reach their totals."""
+    return wait_all(call.peers, tallies, _weighted(now, totals), mask, senders, AWAITED)
+
+
+@triton.jit
+def retire(now: Round, tallies: tl.tensor, totals: tl.tensor, mask: tl.tensor) -> None:
+    """Take the round's totals off a block of tallies. A credit that nobody waited for may still be on its way."""
+    tl.atomic_add(tallies, -_weighted(now, totals), mask=mask, sem="relaxed", scope="sys")
 
 
 @triton.jit
@@ -109,9 +184,19 @@ def handshake(call: Call, now: Round) -> None:
 
 
 @triton.jit
-def end_round(call: Call, now: Round) -> None:
-    """Every program of a round's last launch ends with this. Earlier launches that take tickets end with `leave`."""
-    tl.store(call.peers.control + EPOCH, now.epoch + 1, mask=leave(tickets(call.peers)))
+def end_round(call: Call, now: Round) -> tl.tensor:
+    """Every program of a round's last launch ends with this. Earlier launches that take tickets end with `leave`.
+
+    True in the program that leaves last.
+    """
+    last = leave(tickets(call.peers))
+    tl.store(call.peers.control + EPOCH, now.epoch + 1, mask=last)
+    return last
+
+
+@triton.jit
+def _weighted(now: Round, amounts: tl.tensor) -> tl.tensor:
+    return amounts * (2 * now.stamp + 1)  # odd, so that different amounts never wrap to one value
 
 
 @triton.jit
