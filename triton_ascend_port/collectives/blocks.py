@@ -1,0 +1,61 @@
+"""What the plans of all collectives share: blocks to copy in, and lengths that cause no compile."""
+
+from typing import NamedTuple, TypeVar
+
+import torch
+import triton
+import triton.language as tl
+
+from ..runtime import next_power_of_2, round_up
+
+Lengths = TypeVar("Lengths", bound=tuple)
+
+COPY_WARPS = 8  # of a kernel with no matmul in it
+
+
+class Block(NamedTuple):
+    ROWS: tl.constexpr
+    COLS: tl.constexpr
+
+
+def block_of(elements: int, columns: int, widest: int) -> Block:
+    """A block of about `elements` for rows of `columns`, at most `widest` across."""
+    cols = min(next_power_of_2(max(columns, 16)), widest)
+    return Block(tl.constexpr(max(elements // cols, 1)), tl.constexpr(cols))
+
+
+def pitch_of(columns: int) -> int:
+    """The elements from one row to the next in a window, where every row is aligned."""
+    return round_up(columns, 16)
+
+
+def fold(shape: tuple[int, int]) -> tuple[tuple[int, int], ...]:
+    """The matrices that a matrix travels as when its rows mean nothing: itself, unless it is very narrow or wide."""
+    elements = shape[0] * shape[1]
+    if 256 <= shape[1] <= 16384:
+        return (shape,)
+    if elements <= 16384:
+        return ((min(elements, 1), elements),)
+    rows, rest = divmod(elements, 4096)
+    return ((rows, 4096), (1, rest)) if rest else ((rows, 4096),)
+
+
+def cut(tensor: torch.Tensor, pieces: tuple[tuple[int, int], ...]) -> list[torch.Tensor]:
+    """`tensor` as the matrices that `fold` gave."""
+    if len(pieces) == 1:
+        return [tensor if tensor.shape == pieces[0] else tensor.reshape(pieces[0])]
+    parts = tensor.reshape(-1).split([rows * columns for rows, columns in pieces])
+    return [part.view(piece) for part, piece in zip(parts, pieces, strict=True)]
+
+
+def veil(lengths: Lengths) -> Lengths:
+    """Make each length odd and above 1.
+
+    Triton compiles anew for a 1 or a multiple of 16, and ignores `do_not_specialize` inside a tuple.
+    """
+    return type(lengths)(*(2 * length + 3 for length in lengths))
+
+
+@triton.jit
+def unveil(length: tl.tensor) -> tl.tensor:
+    return (length >> 1) - 1
