@@ -1,0 +1,102 @@
+"""The online softmax, and the merging of two of its results."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .arguments import Cache, Scoring, Spec
+from .cache import Slots, Source, channel_factors, token_factors
+from .scores import LOG2_E, product
+
+# A maximum starts here and not at -inf, so that a row with every key hidden never computes inf - inf.
+FLOOR = tl.constexpr(-3.0e38)
+
+
+class Softmax(NamedTuple):
+    row_max: tl.tensor  # of the base-2 logits
+    row_sum: tl.tensor
+    shift: tl.tensor  # what the values' per-token offsets add to every channel
+    pieces: tl.tuple  # the weighted sum of the stored values, cut as they are
+
+
+@triton.jit
+def start_softmax(value: Cache, BLOCK_M: tl.constexpr) -> Softmax:
+    pieces: tl.tuple = ()
+    for _ in tl.static_range(value.format.PIECES):
+        pieces += (tl.zeros((BLOCK_M, value.format.BLOCK), tl.float32),)
+    zeros = tl.zeros((BLOCK_M,), tl.float32)
+    return Softmax(tl.full((BLOCK_M,), FLOOR, tl.float32), zeros, zeros, pieces)
+
+
+@triton.jit
+def update_softmax(
+    state: Softmax,
+    scores: tl.tensor,
+    factor: tl.tensor,
+    values: tl.tuple,
+    value: Cache,
+    scoring: Scoring,
+    source: Source,
+    slots: Slots,
+    batch: tl.tensor,
+) -> Softmax:
+    if scoring.SCALE_LATE:
+        row_max = tl.maximum(state.row_max, tl.max(scores, 1) * factor)
+        weights = tl.exp2(scores * factor - row_max[:, None])
+    else:
+        row_max = tl.maximum(state.row_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - row_max[:, None])
+    decay = tl.exp2(state.row_max - row_max)
+    row_sum = state.row_sum * decay + tl.sum(weights, 1)
+
+    if scoring.probability_scale is not None:
+        weights = tl.clamp(weights * tl.load(scoring.probability_scale).to(tl.float32), -128.0, 127.0)
+        weights = (weights + 12582912.0) - 12582912.0  # to the nearest integer
+    shift = state.shift
+    if value.format.SCALES == "slot" or value.format.SCALES == "position":
+        weights *= token_factors(value.scale, source, slots, batch, value.format.SCALES)
+        if value.offset is not None:
+            offsets = token_factors(value.offset, source, slots, batch, value.format.SCALES)
+            shift = shift * decay + tl.sum(weights.to(values[0].dtype) * offsets, 1)
+
+    weights = weights.to(values[0].dtype)
+    pieces: tl.tuple = ()
+    for piece in tl.static_range(len(values)):
+        pieces += (product(weights, values[piece], state.pieces[piece] * decay[:, None]),)
+    return Softmax(row_max, row_sum, shift, pieces)
+
+
+@triton.jit
+def end_softmax(state: Softmax, value: Cache, head: tl.tensor, SPEC: Spec) -> tl.tuple:
+    """The normalised output and the natural log-sum-exp: 0 and -inf for a row that saw nothing."""
+    if len(state.pieces) == 1:
+        out = state.pieces[0]
+    elif len(state.pieces) == 2:
+        out = tl.interleave(state.pieces[0], state.pieces[1])
+    else:
+        even, odd = tl.interleave(state.pieces[0], state.pieces[2]), tl.interleave(state.pieces[1], state.pieces[3])
+        out = tl.interleave(even, odd)
+
+    if value.format.SCALES == "head" or value.format.SCALES == "channel":
+        channels = tl.arange(0, SPEC.BLOCK_V)
+        if value.offset is not None:
+            out += state.row_sum[:, None] * channel_factors(value.offset, head, channels, SPEC.VALUE_DIM)
+        out *= channel_factors(value.scale, head, channels, SPEC.VALUE_DIM)
+    elif value.offset is not None:
+        out += state.shift[:, None]
+    return normalized(out, state.row_sum), (state.row_max + tl.log2(state.row_sum)) * (1 / LOG2_E)
+
+
+@triton.jit
+def normalized(weighted: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return tl.where((total == 0)[:, None], 0.0, weighted * (1 / total)[:, None])
+
+
+@triton.jit
+def combine(out: tl.tensor, lse: tl.tensor, other_out: tl.tensor, other_lse: tl.tensor) -> tl.tuple:
+    """Attention over two sets of keys, from attention over each. A NaN in either spreads to the result."""
+    top = tl.maximum(tl.maximum(lse, other_lse), FLOOR)
+    weight, other_weight = tl.exp(lse - top), tl.exp(other_lse - top)
+    total = weight + other_weight
+    return normalized(out * weight[:, None] + other_out * other_weight[:, None], total), top + tl.log(total)

@@ -1,0 +1,114 @@
+"""Tile sizes and grids, as pure functions of shapes and the card."""
+
+import functools
+from typing import NamedTuple
+
+from ..runtime import Card, cdiv, next_power_of_2
+from .kernels.schedule import MIN_SHARE, TILE_COST
+
+_L2_BYTES = 24 << 20  # what keys and values can count on keeping
+_ANY_ROWS = 2**31 - 1
+
+
+class Footprint(NamedTuple):
+    """What one row and one key take in a tile, padding included."""
+
+    query_bytes: int
+    value_width: int  # fp32 accumulators in a row
+    key_bytes: int  # key, value and rope as stored
+    widened_bytes: int  # and once more as operands, if they are converted
+    score_bytes: int  # of mask, bias and per-row scales, for one score
+    paged: bool
+    plain: bool  # the loop does nothing to the scores but mask its edges
+
+
+class Tiling(NamedTuple):
+    block_m: int
+    block_n: int
+    warps: int
+    stages: int
+    programs: int  # that fill the card
+
+
+class Height(NamedTuple):
+    """One launch over listed tiles. It takes the sequences with `min_rows..max_rows` rows for a KV head."""
+
+    tiling: Tiling
+    min_rows: int = 0
+    max_rows: int = _ANY_ROWS
+
+
+class Line(NamedTuple):
+    """One launch over tiles that are all given the same length."""
+
+    tiles: int  # for each KV head
+    blocks: int  # row blocks in a sequence
+    tile_length: int
+    section: int  # (sequence, head) pairs whose keys fit in L2 together
+    programs: int
+    cut: bool  # False: one program for each tile, and nothing to merge
+
+
+def tallest(footprint: Footprint, card: Card) -> int:
+    """The most rows whose accumulators fit in registers, and whose queries leave shared memory to the keys."""
+    rows = 128 if footprint.value_width <= 256 else 16
+    while rows > 16 and rows * footprint.query_bytes > card.shared_bytes // 3:
+        rows //= 2
+    return rows
+
+
+@functools.lru_cache(maxsize=1024)
+def tiling(rows: int, footprint: Footprint, card: Card) -> Tiling:
+    """The tiles for sequences of up to `rows` rows. Decode is not padded to the 64 rows that `wgmma` needs."""
+    block_m = min(max(next_power_of_2(rows), 16), tallest(footprint, card))
+    warps = 8 if block_m == 128 or footprint.value_width > 256 else 4
+    asynchronous = block_m >= 64 and card.arch in (90, 100)  # such an MMA holds one more buffer while it runs
+
+    def shared_bytes(block_n: int, ahead: int) -> int:
+        per_key = footprint.key_bytes + block_m * footprint.score_bytes + 32 * (not footprint.plain or footprint.paged)
+        transient = footprint.widened_bytes * (block_m >= 64) + 4 * block_m * (not asynchronous)
+        return block_m * footprint.query_bytes + block_n * ((ahead + asynchronous) * per_key + transient)
+
+    if block_m >= 64:
+        widest = 128 if footprint.plain and asynchronous and footprint.value_width <= 128 else 64
+    else:
+        widest = 128 if footprint.key_bytes <= 256 else 64
+    resident = 1 if warps == 8 else 2
+    budget = card.shared_bytes // resident - 1024
+    choices = [(block_n, ahead) for ahead in (2, 1) for block_n in (128, 64, 32, 16) if block_n <= widest]
+    block_n, ahead = next((choice for choice in choices if shared_bytes(*choice) <= budget), (16, 0))
+    # Triton divides its stages between the page numbers and the keys that they lead to.
+    stages = 1 + ahead * (2 if footprint.paged else 1)
+    return Tiling(block_m, block_n, warps, stages, resident * card.sm_count)
+
+
+def heights(
+    max_rows: int, mean_rows: int, group: int, mixed: bool, footprint: Footprint, card: Card
+) -> tuple[Height, ...]:
+    """The launches for lengths on the device. A `mixed` batch may hold both decode and prefill."""
+    tall = tiling(min(max_rows, 128), footprint, card)
+    if not mixed or max_rows <= 64:
+        return (Height(tall),)
+    short = tiling(group, footprint, card)
+    if mean_rows <= group or short == tall:
+        return (Height(short),)
+    return Height(tall, min_rows=short.block_m + 1), Height(short, max_rows=short.block_m)
+
+
+def line(sequences: int, rows: int, heads: int, keys: int, span: int, tiles: Tiling, key_bytes: int) -> Line:
+    """The launch for sequences of `rows` rows and `keys` keys, of which one query sees at most `span`."""
+    blocks = cdiv(rows, tiles.block_m)
+    length = cdiv(min(keys, span + tiles.block_m), tiles.block_n) + TILE_COST.value
+    count = sequences * blocks * heads
+    section = min(max(_L2_BYTES // max(keys * key_bytes, 1), 1), sequences * heads)
+    # Cutting pays while whole tiles would leave much of the last wave idle.
+    waves = cdiv(count, tiles.programs)
+    saved = waves * length - cdiv(count * length, tiles.programs)
+    cut = saved > max(2 * MIN_SHARE.value, waves * length // 16) and (blocks == 1 or waves == 1 or keys > 2 * rows)
+    return Line(sequences * blocks, blocks, length, section, tiles.programs if cut else count, cut)
+
+
+def merge_tile(block_m: int, block_v: int) -> tuple[int, int]:
+    """The parts and rows that a merging program takes at a time. Short tiles are the ones cut into many parts."""
+    parts, elements = (8, 512) if block_m < 64 else (4, 2048)
+    return parts, min(max(elements // block_v, 1), block_m)

@@ -1,0 +1,77 @@
+"""The host's side of the balanced schedule: its tables, and their reuse across layers."""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ..runtime import cdiv, launch, raise_reported, round_up, status_word
+from .kernels.arguments import Band, LengthTables
+from .kernels.schedule import HEADER, RECORD, Table, schedule_kernel
+from .options import Lengths
+from .plan import Height
+
+
+class Demand(NamedTuple):
+    """Everything but the lengths that a set of tables depends on."""
+
+    heights: tuple[Height, ...]
+    group: int
+    packed: bool
+    sizes: tuple
+    band: Band
+
+
+class Tables:
+    """One table for each tile height, made from `lengths` by a single launch."""
+
+    def __init__(self, demand: Demand, lengths: LengthTables, device: torch.device) -> None:
+        self._demand, self._lengths, self._device = demand, lengths, device
+        batch, query_rows = demand.sizes[:2]
+        blocks = cdiv(query_rows * demand.group, min(height.tiling.block_m for height in demand.heights))
+        self._capacity = blocks + batch if demand.packed else blocks * batch
+        size = round_up(HEADER.value + RECORD.value * self._capacity + batch, 2)
+        self.words = [torch.empty(size, dtype=torch.int64, device=device) for _ in demand.heights]
+        self._tables = tuple(
+            Table(words, *map(tl.constexpr, (tiling.block_m, tiling.block_n, min_rows, max_rows)))
+            for words, (tiling, min_rows, max_rows) in zip(self.words, demand.heights, strict=True)
+        )
+        self.refresh()
+
+    def refresh(self) -> None:
+        demand, device = self._demand, self._device
+        arguments = (self._tables, dense(self._lengths), demand.band, status_word(device), self._capacity)
+        launch(schedule_kernel, (len(self.words),), device, *arguments, *demand.sizes, GROUP=demand.group, num_warps=8)
+
+
+def dense(lengths: LengthTables) -> LengthTables:
+    """The kernels read lengths without strides."""
+    return LengthTables._make(member.contiguous() if isinstance(member, Tensor) else member for member in lengths)
+
+
+class AttentionSchedule:
+    """`Lengths` that remember how the work was shared out, so that every layer of a step reuses it.
+
+    Pass it to `fused_attention` as `lengths`. The first call of each kind (head counts, window, shapes) computes a
+    table on the device, and later ones skip that launch. After changing the length tensors in place, call `refresh`.
+    A call that the tables no longer fit reports an error and never reads out of bounds.
+    """
+
+    def __init__(self, lengths: Lengths) -> None:
+        if not isinstance(lengths, Lengths):
+            raise TypeError(f"lengths must be a Lengths, got {type(lengths).__name__}")
+        self.lengths = lengths
+        self._tables: dict[tuple, Tables] = {}
+
+    def refresh(self) -> None:
+        """Recompute the tables in place, on the current stream. It may be captured, or run before a replay."""
+        for tables in self._tables.values():
+            tables.refresh()
+        raise_reported()
+
+    def tables(self, demand: Demand, lengths: LengthTables, device: torch.device) -> Tables:
+        key = (demand, lengths.HAS_PREFIX, None if lengths.prefix_len is None else lengths.prefix_len.data_ptr())
+        if key not in self._tables:
+            self._tables[key] = Tables(demand, lengths, device)
+        return self._tables[key]
