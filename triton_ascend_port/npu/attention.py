@@ -1,1 +1,219 @@
-__all__: list[str] = []
+"""torch_npu's attention operators. `attention_call.py` translates the arguments; `docs/attention_npu.md` lists them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..attention import append_kv, merge_attention
+from ..runtime.checks import FLOATS, check_int, check_tensor
+from .attention_call import V2_NAMES, Call, in_ascend_terms
+from .attention_layouts import paged
+
+__all__ = [
+    "_npu_fused_infer_attention_score_get_max_workspace",
+    "_npu_fused_infer_attention_score_v2_get_max_workspace",
+    "npu_attention_update",
+    "npu_fused_infer_attention_score",
+    "npu_fused_infer_attention_score_v2",
+    "npu_scatter_pa_kv_cache",
+]
+
+Integers = Any  # a list, a NumPy array or a tensor; only a tensor on the device can be captured in a graph
+
+
+def npu_fused_infer_attention_score(
+    query: Tensor,
+    key: Tensor | Sequence[Tensor],
+    value: Tensor | Sequence[Tensor],
+    *,
+    pse_shift: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    actual_seq_lengths: Integers = None,
+    actual_seq_lengths_kv: Integers = None,
+    dequant_scale1: Tensor | None = None,
+    quant_scale1: Tensor | None = None,
+    dequant_scale2: Tensor | None = None,
+    quant_scale2: Tensor | None = None,
+    quant_offset2: Tensor | None = None,
+    antiquant_scale: Tensor | None = None,
+    antiquant_offset: Tensor | None = None,
+    key_antiquant_scale: Tensor | None = None,
+    key_antiquant_offset: Tensor | None = None,
+    value_antiquant_scale: Tensor | None = None,
+    value_antiquant_offset: Tensor | None = None,
+    block_table: Tensor | None = None,
+    query_padding_size: Tensor | None = None,
+    kv_padding_size: Tensor | None = None,
+    key_shared_prefix: Tensor | None = None,
+    value_shared_prefix: Tensor | None = None,
+    actual_shared_prefix_len: Integers = None,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    key_rope_antiquant_scale: Tensor | None = None,
+    num_heads: int = 1,
+    scale: float = 1.0,
+    pre_tokens: int = 2147483647,
+    next_tokens: int = 2147483647,
+    input_layout: str = "BSH",
+    num_key_value_heads: int = 0,
+    sparse_mode: int = 0,
+    inner_precise: int = 0,
+    block_size: int = 0,
+    antiquant_mode: int = 0,
+    key_antiquant_mode: int = 0,
+    value_antiquant_mode: int = 0,
+    softmax_lse_flag: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Attention with Ascend's conventions: `scale` is 1 by default, a set mask hides, an empty row's lse is +inf.
+
+    `query` is fp16, bf16 or int8, shaped as `input_layout` spells it: BSH is `[B, S, N * D]`. Returns the output in the
+    layout after any underscore, and the fp32 lse: `[B, N, S, 1]`, `[T, N, 1]` when packed, or `[0]` without the flag.
+    `.out(..., out=[attention_out, softmax_lse])` writes to the caller's tensors.
+    """
+    return Call(locals()).run()
+
+
+def npu_fused_infer_attention_score_v2(
+    query: Tensor,
+    key: Tensor | Sequence[Tensor],
+    value: Tensor | Sequence[Tensor],
+    *,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    pse_shift: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    actual_seq_qlen: Integers = None,
+    actual_seq_kvlen: Integers = None,
+    block_table: Tensor | None = None,
+    dequant_scale_query: Tensor | None = None,
+    dequant_scale_key: Tensor | None = None,
+    dequant_offset_key: Tensor | None = None,
+    dequant_scale_value: Tensor | None = None,
+    dequant_offset_value: Tensor | None = None,
+    dequant_scale_key_rope: Tensor | None = None,
+    quant_scale_out: Tensor | None = None,
+    quant_offset_out: Tensor | None = None,
+    quant_scale_p: Tensor | None = None,
+    learnable_sink: Tensor | None = None,
+    num_query_heads: int = 1,
+    num_key_value_heads: int = 0,
+    softmax_scale: float = 1.0,
+    pre_tokens: int = 2147483647,
+    next_tokens: int = 2147483647,
+    input_layout: str = "BSH",
+    sparse_mode: int = 0,
+    block_size: int = 0,
+    query_quant_mode: int = 0,
+    key_quant_mode: int = 0,
+    value_quant_mode: int = 0,
+    inner_precise: int = 0,
+    return_softmax_lse: bool = False,
+    query_dtype: Any = None,
+    key_dtype: Any = None,
+    value_dtype: Any = None,
+    query_rope_dtype: Any = None,
+    key_rope_dtype: Any = None,
+    key_shared_prefix_dtype: Any = None,
+    value_shared_prefix_dtype: Any = None,
+    dequant_scale_query_dtype: Any = None,
+    dequant_scale_key_dtype: Any = None,
+    dequant_scale_value_dtype: Any = None,
+    dequant_scale_key_rope_dtype: Any = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`npu_fused_infer_attention_score` under other names, with `learnable_sink` `[N]` and int8 or fp8 queries."""
+    return Call(locals(), V2_NAMES).run()
+
+
+def _add_variants(function: Any, names: dict[str, str]) -> Callable[..., Tensor]:
+    """Give `function` its `.out`, and return its workspace query."""
+
+    def bind(query: Any, key: Any, value: Any, options: dict[str, Any]) -> Call:
+        if unknown := options.keys() - function.__kwdefaults__.keys():
+            raise TypeError(f"{function.__name__}() got an unexpected keyword argument {min(unknown)!r}")
+        return Call({"query": query, "key": key, "value": value} | function.__kwdefaults__ | options, names)
+
+    def out(
+        query: Any, key: Any, value: Any, *, out: Sequence[Tensor], workspace: Tensor | None = None, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Fill and return `out=[attention_out, softmax_lse]`. Without the lse flag the second is left alone."""
+        if not isinstance(out, list | tuple) or len(out) != 2:
+            raise TypeError(f"out must be [attention_out, softmax_lse], got {type(out).__name__}")
+        return bind(query, key, value, options).run(*out)
+
+    def get_max_workspace(query: Tensor, key: Any, value: Any, **options: Any) -> Tensor:
+        """A token 1-D tensor in `query`'s dtype. Scratch memory comes from torch's allocator, which graphs capture."""
+        bind(query, key, value, options)
+        return query.new_empty(1)
+
+    function.out = out
+    return get_max_workspace
+
+
+_npu_fused_infer_attention_score_get_max_workspace = _add_variants(npu_fused_infer_attention_score, {})
+_npu_fused_infer_attention_score_v2_get_max_workspace = _add_variants(npu_fused_infer_attention_score_v2, V2_NAMES)
+
+
+def npu_scatter_pa_kv_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    *,
+    compress_lens: None = None,
+    compress_seq_offsets: None = None,
+    seq_lens: None = None,
+    cache_mode: str | None = "PA_NZ",
+) -> None:
+    """Write `key` `[T, Nk, D]` and `value` `[T, Nk, Dv]` to the slots `[T]` of their caches, skipping negative ones.
+
+    The caches have the tokens' dtype. They are `[blocks, block_size, Nk, D]` in mode "Norm" or None, and
+    `[blocks, Nk * D / D0, block_size, D0]` in "PA_NZ".
+    """
+    refused = {"compress_lens": compress_lens, "compress_seq_offsets": compress_seq_offsets, "seq_lens": seq_lens}
+    for name, given in refused.items():
+        if given is not None:
+            raise ValueError(f"{name} must be None: compressed caches are not supported")
+    if cache_mode not in ("PA_NZ", "Norm", None):
+        raise ValueError(f'cache_mode must be "PA_NZ", "Norm" or None, got {cache_mode!r}')
+    check_tensor("key", key, shape=("T", "Nk", "D"))
+    check_tensor("slot_mapping", slot_mapping, shape=key.shape[:1])
+    heads, caches = key.shape[1], []
+    for name, cache in (("key_cache", key_cache), ("value_cache", value_cache)):
+        if cache_mode == "PA_NZ":
+            check_tensor(name, cache, shape=("blocks", "Nk * D / D0", "block_size", "D0"))
+            if cache.shape[1] % heads:
+                raise ValueError(f"{name} must be [blocks, {heads} * D / D0, block_size, D0], got {list(cache.shape)}")
+            cache = paged(name, cache.unflatten(1, (heads, -1)), heads, cache.shape[2])
+        else:
+            check_tensor(name, cache, shape=("blocks", "block_size", heads, "D"))
+        caches.append(cache)
+    names = {"k": "key", "v": "value", "k_cache": "key_cache", "v_cache": "value_cache", "slots": "slot_mapping"}
+    try:
+        append_kv(key, value, caches[0], caches[1], slot_mapping)
+    except (TypeError, ValueError) as error:
+        raise in_ascend_terms(error, names) from None
+
+
+def npu_attention_update(lse: Sequence[Tensor], local_out: Sequence[Tensor], update_type: int) -> tuple[Tensor, Tensor]:
+    """Merge partial results: fp32 `lse[i]` `[rows]` and float `local_out[i]` `[rows, D]`. Returns `(out, lse_out)`.
+
+    An infinite lse marks an empty part, and a row that is empty in all gets 0 and +inf.
+    """
+    check_int("update_type", update_type, 0, 1)
+    if not len(lse) or len(lse) != len(local_out):
+        raise ValueError(
+            f"lse and local_out must list the same parts, at least one; got {len(lse)} and {len(local_out)}"
+        )
+    check_tensor("local_out[0]", local_out[0], FLOATS, ("rows", "D"))
+    for index, (part_lse, part) in enumerate(zip(lse, local_out, strict=True)):
+        check_tensor(f"local_out[{index}]", part, [local_out[0].dtype], local_out[0].shape)
+        check_tensor(f"lse[{index}]", part_lse, [torch.float32], part.shape[:1])
+    out, merged = merge_attention(
+        [part[:, None] for part in local_out], [part[None] for part in lse], empty_lse=math.inf
+    )
+    return out[:, 0], merged[0]

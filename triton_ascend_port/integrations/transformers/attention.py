@@ -1,1 +1,64 @@
-__all__: list[str] = []
+"""`fused_attention` as an attention implementation of transformers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...attention import Mask, fused_attention
+
+__all__ = ["register"]
+
+NAME = "triton_ascend_port"
+
+
+def register() -> None:
+    """Make `attn_implementation="triton_ascend_port"` available to `from_pretrained` and `set_attn_implementation`."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.masking_utils import sdpa_mask
+
+    AttentionInterface.register(NAME, _attention)
+    AttentionMaskInterface.register(NAME, sdpa_mask)  # without it the mask is always None, and padding is ignored
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes `[batch, heads, seq, dim]` and returns `[batch, seq, heads, dim]`. The mask includes any sliding window."""
+    if dropout:
+        raise ValueError(f"{NAME} attention is for inference, but dropout is {dropout}; call model.eval()")
+    if others.get("output_attentions"):
+        raise ValueError(
+            f'{NAME} attention never forms the weights; output_attentions needs attn_implementation="eager"'
+        )
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    # No mask means what it does to SDPA: a single query sees every key, and several are causal from the first key,
+    # which differs from the last while a static cache is being filled.
+    causal = attention_mask is None and is_causal and query.shape[2] > 1
+    bias = position_bias
+    if attention_mask is not None and attention_mask.is_floating_point():
+        bias, attention_mask = attention_mask if bias is None else bias + attention_mask, None
+    out = fused_attention(
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        causal=causal,
+        scale=scaling,
+        softcap=softcap,
+        mask=Mask(attention_mask, top_left=True),
+        bias=bias,
+        sinks=s_aux,
+    )
+    return out, None

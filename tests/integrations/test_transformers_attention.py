@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+from triton_ascend_port.integrations import transformers as hf
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+}
+FAMILIES = {
+    "llama": {},
+    "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 8},
+    "gpt_oss": {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 1},
+}
+
+
+def tiny_model(family, device, **changes):
+    hf.register()
+    config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES[family], **changes)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(device).eval()
+
+
+def both(model, run):
+    results = []
+    for implementation in ("eager", "triton_ascend_port"):
+        model.set_attn_implementation(implementation)
+        assert model.config._attn_implementation == implementation
+        with torch.no_grad():
+            results.append(run())
+    return results
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generation_matches_eager(device, family, cache, padded):
+    model = tiny_model(family, device)
+    tokens = torch.randint(1, 64, (2, 7), device=device)
+    real = torch.ones_like(tokens)
+    real[1, :3] = not padded
+    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"cache_implementation": cache, "disable_compile": True, "eos_token_id": None}
+    eager, ours = both(model, lambda: torch.stack(model.generate(tokens, attention_mask=real, **options).logits))
+    torch.testing.assert_close(ours, eager, atol=2e-4, rtol=0)
+
+
+def test_a_second_chunk_sees_the_first(device):
+    model = tiny_model("llama", device)
+    tokens = torch.randint(1, 64, (1, 9), device=device)
+    eager, ours = both(model, lambda: model(tokens[:, 5:], past_key_values=model(tokens[:, :5]).past_key_values).logits)
+    torch.testing.assert_close(ours, eager, atol=2e-4, rtol=0)
+
+
+def test_an_additive_mask_is_honoured(device):
+    model = tiny_model("llama", device)
+    tokens, mask = torch.randint(1, 64, (2, 6), device=device), torch.randn(2, 1, 6, 6, device=device)
+    mask[..., 2] = torch.finfo(mask.dtype).min
+    eager, ours = both(model, lambda: model(tokens, attention_mask=mask).logits)
+    torch.testing.assert_close(ours, eager, atol=2e-4, rtol=0)
+
+
+def test_dropout_is_refused(device):
+    model = tiny_model("llama", device, attention_dropout=0.1).train()
+    model.set_attn_implementation("triton_ascend_port")
+    with pytest.raises(ValueError, match="eval"):
+        model(torch.ones(1, 3, dtype=torch.long, device=device))
