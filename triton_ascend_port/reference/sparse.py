@@ -13,7 +13,7 @@ def sparse_quant_matmul(
     *,
     offset: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`((x @ weight.T + offset) * w_scale) * x_scale + bias` for int8 `x` `[..., K]` and dense int8 `weight` `[N, K]`."""
+    """`((x @ weight.T + offset) * w_scale) * x_scale + bias` for int8 `x` `[..., K]` and int8 `weight` `[N, K]`."""
     sums = (x.double() @ weight.double().T).to(torch.int32)  # exact, and unlike an int32 matmul it runs on CUDA
     if offset is not None:
         sums += offset

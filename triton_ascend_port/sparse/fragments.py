@@ -116,7 +116,8 @@ def finish_tile(
     if workspace is None:
         store_tile(sums, work.first_token + token, work.first_row + row, out, m, n)
     else:
-        slot, live = token[:, None] * ROWS + row[None, :], (work.first_token + token < m)[:, None]
+        slot = token[:, None] * ROWS + row[None, :]
+        live = (work.first_token + token < m)[:, None] if TOKENS < 128 else True  # there masks would cause spills
         AT_ONCE: gl.constexpr = _splits_at_once(TOKENS * ROWS // (32 * gl.num_warps()))
         sums, last = combine(
             sums, slot, live, workspace, mark, seen, work.tile, work.tiles, work.split, splits, AT_ONCE

@@ -74,8 +74,7 @@ def place(values: torch.Tensor, first: torch.Tensor, second: torch.Tensor) -> to
     return as_bytes((pairs & 255) << 8 * first | (pairs >> 8 & 255) << 8 * second)
 
 
-def from_dense(dense: torch.Tensor, first_row: int = 0) -> Groups:
-    words = as_words(dense)
+def _kept_positions(words: torch.Tensor, dense: torch.Tensor, first_row: int) -> torch.Tensor:
     positions = look_up([_positions_of(pattern) for pattern in range(16)], pattern_of(words))
     if crowded := first_where(positions == 0):
         row, group = crowded
@@ -84,6 +83,17 @@ def from_dense(dense: torch.Tensor, first_row: int = 0) -> Groups:
             f"{dense[row, 4 * group : 4 * group + 4].tolist()}, and at most two of the four may be non-zero. "
             "The groups run along K of an [N, K] weight; prune_2_4 prunes one"
         )
+    return positions
+
+
+def check_2_4(dense: torch.Tensor) -> None:
+    """For a weight of any dtype."""
+    _kept_positions(as_words((dense != 0).view(torch.int8)), dense, 0)
+
+
+def from_dense(dense: torch.Tensor, first_row: int = 0) -> Groups:
+    words = as_words(dense)
+    positions = _kept_positions(words, dense, first_row)
     return Groups(pick(words, positions & 3, positions >> 2), positions)
 
 

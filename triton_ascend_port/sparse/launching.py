@@ -8,7 +8,7 @@ from ..runtime import Card, launch, round_up
 from .mma import sparse_mma
 from .output import Output
 from .packing import STEP
-from .plan import Plan
+from .plan import Plan, resident_warps
 from .portable import sparse_portable
 from .split_k import MARK, workspace_words
 from .wgmma import sparse_wgmma
@@ -29,7 +29,8 @@ def launch_plan(
 ) -> None:
     device, (m, k), n = x.device, x.shape, out.shape[1]
     x, x_stride = _aligned_rows(x, 1 if plan.kernel == "portable" else 16)
-    output = Output(out, *out.stride(), *_vector(x_scale), *_vector(w_scale), *_vector(bias), *_vector(offset))
+    vectors = *_vector(x_scale, m), *_vector(w_scale, n), *_vector(bias, n), *_vector(offset, n)
+    output = Output._make((out, *out.stride(), *vectors))
     tiles = plan.tiles(m, n)
     if plan.kernel == "portable":
         launch(sparse_portable, (tiles,), device, x, x_stride, packed, output, m, n, k, plan.tokens, plan.rows)
@@ -42,16 +43,18 @@ def launch_plan(
     sharing, items, early = (workspace, plan.splits, MARK), tiles * plan.splits, card.arch >= 90
     if plan.kernel == "mma":
         constants = plan.tokens, plan.rows, plan.k_warps, "evict_first" if m <= plan.tokens else "", early
-        arguments = x, x_stride, packed, output, m, n, k, *sharing, *constants
-        launch(sparse_mma, (items,), device, *arguments, num_warps=plan.warps, launch_pdl=early)
+        arguments: tuple = x, x_stride, packed, output, m, n, k, *sharing, *constants
+        registers = min(255, 2048 // resident_warps(plan))
+        launch(sparse_mma, (items,), device, *arguments, num_warps=plan.warps, maxnreg=registers, launch_pdl=early)
     else:
         boxes = TensorDescriptor(x, [m, k], [x_stride, 1], [plan.tokens, STEP.value], _SWIZZLED)
         arguments = boxes, packed, output, m, n, packed.shape[1], *sharing, items, plan.tokens, plan.stages
-        launch(sparse_wgmma, (min(items, card.sm_count),), device, *arguments, num_warps=plan.warps, launch_pdl=True)
+        programs = min(items, card.sm_count) if workspace is None else items
+        launch(sparse_wgmma, (programs,), device, *arguments, num_warps=plan.warps, launch_pdl=True)
 
 
-def _vector(vector: torch.Tensor | None) -> tuple[torch.Tensor | None, int]:
-    return vector, 0 if vector is None or vector.numel() == 1 else vector.stride(0)
+def _vector(vector: torch.Tensor | None, size: int) -> tuple[torch.Tensor | None, int]:
+    return vector, 0 if vector is None or vector.numel() < size else vector.stride(0)
 
 
 def _aligned_rows(x: torch.Tensor, alignment: int) -> tuple[torch.Tensor, int]:

@@ -10,10 +10,8 @@ from triton.experimental.gluon import language as gl
 from . import ptx
 from .fragments import accumulating, along, finish_tile, locate_work, operand_layout, registers, untangle
 from .output import Output
-from .packing import BLOCK_BYTES, BLOCK_WORDS, STEP, STRIP, VALUE_WORDS
+from .packing import BLOCK_BYTES, BLOCK_WORDS, EMPTY_POSITIONS, STEP, STRIP, VALUE_WORDS
 from .split_k import peek
-
-_EMPTY_GROUPS = gl.constexpr(0x44444444)
 
 
 @gluon.constexpr_function
@@ -55,7 +53,7 @@ def _load_step(
 ) -> gl.tuple:
     """Both halves of a step. A word of activations that straddles K brings bytes that meet only zero weights."""
     live = first_column < end
-    where = gl.load(positions, live, _EMPTY_GROUPS, eviction_policy=EVICTION)
+    where = gl.load(positions, live, EMPTY_POSITIONS, eviction_policy=EVICTION)
     kept = gl.load(values, live, 0, eviction_policy=EVICTION), gl.load(values + 128, live, 0, eviction_policy=EVICTION)
     return kept, where, (gl.load(activations, column < end, 0), gl.load(activations + 16, column < end - 64, 0))
 

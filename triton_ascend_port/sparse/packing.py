@@ -23,6 +23,7 @@ STEP = tl.constexpr(128)
 VALUE_WORDS = tl.constexpr(512)
 BLOCK_WORDS = tl.constexpr(640)
 BLOCK_BYTES = tl.constexpr(2560)
+EMPTY_POSITIONS = tl.constexpr(EMPTY_GROUP * 0x11111111)
 
 
 def packed_shape(rows: int, columns: int) -> tuple[int, int, int]:

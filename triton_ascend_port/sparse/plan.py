@@ -1,6 +1,7 @@
 """Which kernel runs a shape, on what tiles. Its constants come from data sheets, not from measurements."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -52,18 +53,26 @@ def plan_matmul(m: int, n: int, k: int, card: Card, usable: frozenset[Kernel]) -
 
 def _mma_plan(m: int, n: int, steps: int, card: Card) -> Plan:
     tokens = min(32, max(8, next_power_of_2(m)))
+    side_by_side = Plan("mma", tokens, 8 * STRIP.value, warps=4)  # its warps share their activations in L1
+    if m > tokens and side_by_side.tiles(m, n) >= card.sm_count:
+        return side_by_side
     # A warp with two strips loads the activations half as often, which matters from two octets of tokens.
-    shared = Plan("mma", tokens, 8 * STRIP.value, warps=4)
-    if m > tokens and shared.tiles(m, n) >= card.sm_count:
-        return shared
     wide = tokens > 8 and 10 * cdiv(m, tokens) * cdiv(n, 2 * STRIP.value) >= 9 * card.sm_count
     plan = Plan("mma", tokens, STRIP.value * (2 if wide else 1), warps=4)
     tiles = plan.tiles(m, n)
     splits = max(1, min(card.sm_count // tiles, steps // 4, _MAX_SPLITS))
-    # About 16 warps on an SM keep 40 KB in flight, twice what the latency of memory calls for.
-    warps = min(next_power_of_2(15 * card.sm_count // (tiles * splits)), next_power_of_2(steps // splits))
-    warps = max(4, min(warps, 16 if tokens * plan.rows <= 1024 else 8))
+    # As many warps as leave every program resident, since a thin second wave could not keep memory busy.
+    warps = 16
+    while warps > 4 and (warps * cdiv(tiles, card.sm_count) > resident_warps(plan) or warps * splits >= 2 * steps):
+        warps //= 2
     return plan._replace(warps=warps, k_warps=warps, splits=splits)
+
+
+def resident_warps(plan: Plan) -> int:
+    """How many warps of an `mma` plan fit in an SM's registers. Its launch caps their use to make that so."""
+    if plan.tokens == 8:
+        return 32
+    return 16 if plan.tokens == 16 or plan.rows == STRIP.value else 8
 
 
 def _wgmma_plans(m: int, n: int, steps: int, card: Card) -> Iterator[Plan]:
@@ -87,5 +96,5 @@ def _clocks(plan: Plan, m: int, n: int, steps: int, card: Card) -> float:
         epilogue += _MEETING_OF_SPLITS + 4 * sums * plan.splits / _L2_TO_ONE_SM
     waves = cdiv(items, card.sm_count)
     weights = n * steps * STEP.value * 0.625 / _MEMORY_TO_ALL_SMS
-    # The sum, not the larger: among plans that memory bounds, the one on more SMs has more loads in flight.
-    return (weights**2 + (waves * loop) ** 2) ** 0.5 + waves * epilogue
+    # A soft maximum: of two plans that memory bounds, the one with the less for each SM to do is the safer.
+    return math.hypot(weights, waves * loop) + waves * epilogue

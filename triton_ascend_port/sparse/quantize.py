@@ -20,7 +20,7 @@ def quantize_per_token(x: torch.Tensor, smooth: torch.Tensor | None = None) -> t
     """Quantise each row of `x`, fp16, bf16 or fp32 `[..., K]`. Returns int8 `[..., K]` and fp32 scales `[...]`.
 
     With `v = x * smooth` (float `[K]`, optional) in fp32, `scale = max|v| / 127`, and `v / scale` is rounded to
-    nearest, ties to even. A row of zeros gets the scale 1. A row that holds a NaN or an infinity gets that as its scale.
+    nearest, ties to even. A row of zeros gets the scale 1. A row with a NaN or an infinity gets that as its scale.
     """
     check_tensor("x", x, FLOATS)
     if x.ndim == 0:

@@ -9,7 +9,7 @@ from ..runtime import cdiv
 from ..runtime.checks import check_int, check_tensor, common_device
 from . import ascend, groups
 from .groups import Groups
-from .packing import STRIP, pack, packed_shape, unpack
+from .packing import EMPTY_POSITIONS, STRIP, VALUE_WORDS, pack, packed_shape, unpack
 from .self_check import usable_kernels
 
 _BAND_WEIGHTS = 1 << 22  # packed at a time, which keeps the temporaries small
@@ -33,6 +33,14 @@ class SparseWeight:
         if not self.packed.is_contiguous() or self.packed.storage_offset() % 4:
             raise ValueError("packed must be contiguous and 16-byte aligned")
         usable_kernels(self.device)  # the self-check synchronises, so it runs now rather than in a call
+
+    @classmethod
+    def zeros(cls, shape: Sequence[int], device: torch.device | str | None = None) -> "SparseWeight":
+        """A weight of `shape`, (N, K), that is all zeros."""
+        shape = _checked_shape(shape)
+        packed = torch.zeros(packed_shape(*shape), dtype=torch.int32, device=device)
+        packed[..., VALUE_WORDS.value :] = EMPTY_POSITIONS.value
+        return cls(packed, shape)
 
     @classmethod
     def from_dense(cls, weight: torch.Tensor) -> "SparseWeight":

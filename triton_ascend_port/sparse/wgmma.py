@@ -122,8 +122,9 @@ def _multiply(
     my_block = TOKENS * STEP + thread // 32 * BLOCK_BYTES + thread % 32 * 16
     ptx.wait_for_previous_kernel()
     stage, parity = gl.to_tensor(0), gl.to_tensor(0)
-    for item in range(gl.program_id(0), items, gl.num_programs(0)):
-        work = locate_work(item, m, n, steps, splits, TOKENS, ROWS)
+    # With K split there is a program for each item. Saying so frees the registers that a loop would hold.
+    for turn in range(gl.cdiv(items - gl.program_id(0), gl.num_programs(0)) if workspace is None else 1):
+        work = locate_work(gl.program_id(0) + turn * gl.num_programs(0), m, n, steps, splits, TOKENS, ROWS)
         seen = 0 if workspace is None else peek(workspace, work.tile)
         sums = gl.zeros([32 * WARPS, 2, TOKENS // 8, 4], gl.int32, operand_layout(WARPS))
         for _ in range(work.first_step, work.end_step):
@@ -173,6 +174,6 @@ def sparse_wgmma(
             (_load, (ring, barriers, packed, m, n, steps, splits, items, TOKENS, ROWS, STAGES)),
         ],
         [1],
-        [40],
+        [24],  # the loader works in uniform registers, which leaves 240 for each multiplying thread
     )
     close_arena(arena)
