@@ -30,6 +30,7 @@ RANK = tl.constexpr(16)
 EPOCH = tl.constexpr(17)  # rounds finished
 REFUSALS = tl.constexpr(18)  # calls refused
 TICKETS = tl.constexpr(32)  # the two counters of `take_ticket` and `leave`
+NOTES = tl.constexpr(64)  # from here on the block belongs to the protocol that uses the buffer, and to its peers
 
 
 class Peers(NamedTuple):
