@@ -1,0 +1,155 @@
+"""Which messages an FFN rank takes next. One program decides, and publishes a word for each worker.
+
+Workers form groups, and a group's messages in one micro-batch become eligible together, when all who have not closed
+are ready. Each worker then gives its lowest eligible micro-batch. Where a batch must hold one layer, the lowest
+goes first, and the other eligible messages form a backlog that is served before anything new, so none starves.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ..runtime import launch, message_code, next_power_of_2
+from ..symmetric import Peers, local_ptr, my_rank, peek, signal
+from ..symmetric.conditions import notes_of, wait_until
+from .layout import CLOSED, InboxLayout, local_record
+from .window import Window
+
+_TOKENS = message_code("its tokens")
+_THE_CLAIM = message_code("its own choice of messages")
+
+# A worker's word is 0 until the claim is made, then PASSED or 2 + micro_batch * (capacity + 1) + tokens.
+_PASSED = tl.constexpr(1)
+_NEVER = tl.constexpr(2**31 - 1)
+
+
+class Receiver(NamedTuple):
+    """What an FFN rank keeps between calls. Calls that may run at once share only `backlog`."""
+
+    claims: tl.tensor  # [workers]
+    tickets: tl.tensor  # [2]
+    backlog: tl.tensor | None  # [workers, micro_batches], where a batch holds one layer
+    cursor: tl.tensor | None  # [1]: the next micro-batch, where they go round robin
+
+
+class ClaimRule(NamedTuple):
+    group: int  # workers
+    first_rank: int  # the likely rank of worker 0, to name in a timeout before any worker has been heard from
+    group_lanes: int
+    member_lanes: int
+    batch_lanes: int
+
+
+def claim_rule(layout: InboxLayout, group: int, first_rank: int = 0) -> ClaimRule:
+    return ClaimRule(group, first_rank, *map(next_power_of_2, (layout.workers // group, group, layout.micro_batches)))
+
+
+def claim_messages(window: Window, layout: InboxLayout, receiver: Receiver, rule: ClaimRule) -> None:
+    """Make a claim for a later `batch_rows`, which otherwise makes its own."""
+    launch(_claim_kernel, (1,), window.device, window.buffer.peers(), receiver, layout, rule, num_warps=1)
+
+
+def claimable(ready: torch.Tensor, backlog: torch.Tensor, group: int) -> bool:
+    """On the host: whether a claim would return at once, given `[workers, micro_batches]` of each."""
+    ready = ready.unflatten(0, (-1, group))
+    whole = (ready != 0).all(1) & (ready & ~CLOSED.value != 0).any(1)
+    return bool(whole.any() or backlog.any())
+
+
+@triton.jit
+def _claim_kernel(peers: Peers, receiver: Receiver, INBOX: tl.constexpr, RULE: tl.constexpr) -> None:
+    claim(peers, receiver, -1, None, INBOX, RULE)
+
+
+@triton.jit
+def claim(
+    peers: Peers,
+    receiver: Receiver,
+    only: tl.tensor,
+    layer_out: tl.tensor | None,
+    INBOX: tl.constexpr,
+    RULE: tl.constexpr,
+) -> None:
+    """Wait for messages, in micro-batch `only` unless that is negative, and publish the choice: none on a fault."""
+    member = tl.arange(0, RULE.member_lanes)[None, :, None]
+    worker = tl.arange(0, RULE.group_lanes)[:, None, None] * RULE.group + member
+    micro_batch = tl.arange(0, RULE.batch_lanes)[None, None, :]
+    if receiver.cursor is not None:
+        only = tl.load(receiver.cursor)
+    exists = (member < RULE.group) & (worker < INBOX.workers)
+    real = exists & (micro_batch < INBOX.micro_batches) & ((micro_batch == only) | (only < 0))
+    records = local_record(peers, worker, micro_batch, INBOX)
+    rank = noted_rank(peers, worker, exists)
+    rank = tl.where(rank < 0, worker + RULE.first_rank, rank)
+
+    owed, behind = tl.zeros_like(real), tl.zeros((), tl.int1)
+    if receiver.backlog is not None:
+        backlog = receiver.backlog + worker * INBOX.micro_batches + micro_batch
+        owed = tl.load(backlog, real, 0) != 0
+        behind = tl.max(owed.to(tl.int32)) != 0
+    _, ready = wait_until(peers, _TOKENS, _probe_records, (records, real, owed, behind, rank))
+
+    chosen = ready != 0
+    if receiver.backlog is not None:
+        layers = tl.load(records + 1, chosen, _NEVER)
+        layer = tl.min(layers)
+        tl.store(layer_out, layer)
+        chosen &= layers == layer
+    tokens = tl.maximum(INBOX.capacity + 1 - tl.maximum(ready, 1), 0)
+    offers = tl.where(chosen, 2 + micro_batch * (INBOX.capacity + 1) + tokens, _NEVER)
+    words = tl.min(offers, 2, keep_dims=True)
+    signal(receiver.claims + worker, tl.where(words == _NEVER, _PASSED, words), exists)
+
+    if receiver.backlog is not None:
+        tl.store(backlog, ((ready != 0) & ~(chosen & (offers == words))).to(tl.int32), real)
+    if receiver.cursor is not None:
+        tl.store(receiver.cursor, (only + 1) % INBOX.micro_batches)
+
+
+@triton.jit
+def await_claim(peers: Peers, receiver: Receiver, worker: tl.tensor, INBOX: tl.constexpr) -> tl.tensor:
+    """The words that another program of this launch publishes."""
+    # With a longer limit, so that a timeout is always the claiming program's, which knows whom to name.
+    _, words = wait_until(
+        Peers(peers.control, peers.table, peers.host_fault, 2 * peers.timeout + 1, peers.WORLD, peers.LANES),
+        _THE_CLAIM,
+        _probe_claims,
+        (receiver.claims + worker, worker < INBOX.workers, my_rank(peers)),
+    )
+    return words
+
+
+@triton.jit
+def read_claim(words: tl.tensor, INBOX: tl.constexpr) -> tl.tuple:
+    """For each worker: whether a message was taken, its micro-batch, and how many entries it has."""
+    offer = tl.maximum(words - 2, 0)
+    return words > _PASSED, offer // (INBOX.capacity + 1), offer % (INBOX.capacity + 1) * INBOX.slots
+
+
+@triton.jit
+def noted_rank(peers: Peers, worker: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    """Each worker's rank, or -1 if this rank has not learned it."""
+    return tl.load(notes_of(local_ptr(peers, tl.int16)) + worker, exists, 0).to(tl.int32) - 1
+
+
+@triton.jit
+def _probe_records(
+    records: tl.tensor, real: tl.tensor, owed: tl.tensor, behind: tl.tensor, rank: tl.tensor
+) -> tl.tuple:
+    """The rank most worth naming, unless some message is eligible; and the `ready` of those that are."""
+    words = tl.where(real, peek(records, real), CLOSED)
+    ready = words & (CLOSED - 1)
+    tally = tl.sum(tl.where(words == 0, 1 << 16, 0) + (ready != 0), 1, keep_dims=True)  # the absent, and the waiting
+    eligible = (ready != 0) & tl.where(behind, owed, tally < 1 << 16)
+    # First a worker that others are waiting for, then any that is absent, then one that has closed.
+    priority = tl.where(words == 0, tl.where(tally & 0xFFFF != 0, 0, 1), 2)
+    first = tl.min(tl.where(eligible, -1, tl.where(real, priority << 16 | rank, _NEVER)))
+    return tl.where(first < 0, -1, first & 0xFFFF), tl.where(eligible, ready, 0)
+
+
+@triton.jit
+def _probe_claims(claims: tl.tensor, exists: tl.tensor, rank: tl.tensor) -> tl.tuple:
+    words = tl.where(exists, peek(claims, exists), _PASSED)
+    return tl.where(tl.min(words) == 0, rank, -1), words

@@ -1,0 +1,157 @@
+"""The fourth leg: an attention rank waits for each token's slots, and adds them up.
+
+A token belongs to one program, which starts as soon as that token's flags are set and clears them when it has read
+the rows. Programs therefore need nothing from each other, and the leg has no fence.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ..runtime import describe, launch, message_code, next_power_of_2
+from ..symmetric import Peers, healthy, leave, local_ptr, peek
+from ..symmetric.conditions import fault_flag, wait_until
+from .layout import DROPPED, INACTIVE, UNROUTABLE, ReturnLayout
+from .window import Window
+
+_RESULTS = message_code("the experts' results")
+
+_COLUMNS = 2048  # 16 bytes from each slot for each of 256 threads, all in flight at once
+_PROGRAMS_PER_SM = 2  # one loads while the other looks at flags
+
+
+class Rota(NamedTuple):
+    """Upstream's bookkeeping on the device, where micro-batches go round robin."""
+
+    cursor: tl.tensor  # [1]: the micro-batch last waited for
+    tickets: tl.tensor  # [2]
+    layer: tl.tensor  # [1]
+    next_layer: tl.tensor  # [1], written
+
+
+def combine_rows(
+    window: Window,
+    layout: ReturnLayout,
+    routes: torch.Tensor,
+    weights: torch.Tensor,
+    hidden: int,
+    dtype: torch.dtype,
+    micro_batch: int,
+    rota: Rota | None = None,
+) -> torch.Tensor:
+    """Slots past the last column of `weights` have weight 1. With a `rota`, `micro_batch` is a step from its cursor."""
+    device, peers, (tokens, weighted) = window.device, window.buffer.peers(), weights.shape
+    out = torch.empty((tokens, hidden), dtype=dtype, device=device)
+    span = tokens if rota is None else layout.capacity
+    block = min(next_power_of_2(hidden), _COLUMNS)
+    launch(
+        _combine_kernel, (min(span, _PROGRAMS_PER_SM * describe(device).sm_count),), device,
+        peers, routes, rota, out, weights, weights.stride(), tokens, span, micro_batch,
+        layout, weighted, hidden, block, next_power_of_2(layout.slots + 1), num_warps=max(block // 256, 1),
+        enable_fp_fusion=False,  # each product is rounded, as in the reference
+        maxnreg=128,  # or ptxas saves registers by waiting for one slot before it loads the next
+    )  # fmt: skip
+    return out
+
+
+def await_next_micro_batch(window: Window, layout: ReturnLayout, routes: torch.Tensor, cursor: torch.Tensor) -> None:
+    """Advance the cursor, and wait for all of that micro-batch's flags. `combine_rows` clears them."""
+    launch(_await_kernel, (1,), window.device, window.buffer.peers(), routes, cursor, layout, 1024)
+
+
+@triton.jit(do_not_specialize=["tokens", "span", "micro_batch"])
+def _combine_kernel(
+    peers: Peers,
+    routes: tl.tensor,
+    rota: Rota | None,
+    out: tl.tensor,
+    weights: tl.tensor,
+    weight_strides: tl.tuple,
+    tokens: tl.tensor,
+    span: tl.tensor,
+    micro_batch: tl.tensor,
+    LAYOUT: tl.constexpr,
+    WEIGHTED: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    slot = tl.arange(0, SLOTS)
+    real = slot < LAYOUT.slots
+    if rota is not None:
+        micro_batch = (tl.load(rota.cursor) + micro_batch) % LAYOUT.micro_batches
+    for token in range(tl.program_id(0), span, tl.num_programs(0)):
+        first = (micro_batch * LAYOUT.capacity + token) * LAYOUT.slots
+        flags = local_ptr(peers, tl.int32) + first + slot
+        route = tl.load(routes + first + slot, real, 0)
+        awaited = real
+        if rota is not None:  # a token with no weights is not combined, but a row on its way must still land
+            awaited &= (token < tokens) | (route != 0)
+        watched = tl.where(real, flags, fault_flag(peers))
+        ok, seen = wait_until(peers, _RESULTS, _probe_flags, (watched, awaited, slot == LAYOUT.slots, route))
+        if token < tokens:
+            state = tl.max(tl.where((route == UNROUTABLE) | (seen == DROPPED), 2, (route == INACTIVE).to(tl.int32)))
+            row = out + tl.cast(token, tl.int64) * HIDDEN
+            if ok & (state == 0):
+                data = local_ptr(peers, out.dtype.element_ty) + LAYOUT.data_at + first.to(tl.int64) * LAYOUT.pitch
+                factors = weights + tl.cast(token, tl.int64) * weight_strides[0]
+                _add_slots(row, data, factors, weight_strides[1], LAYOUT, WEIGHTED, HIDDEN, BLOCK)
+            else:
+                for start in range(0, HIDDEN, BLOCK):
+                    columns = start + tl.arange(0, BLOCK)
+                    tl.store(row + columns, tl.where(ok & (state == 1), 0.0, float("nan")), columns < HIDDEN)
+        # No peer writes to these slots again until this rank's next send, which is a later launch.
+        tl.debug_barrier()
+        tl.store(flags, 0, real)
+        tl.store(routes + first + slot, 0, real)
+
+    if rota is not None:
+        if leave(rota.tickets):
+            tl.store(rota.cursor, micro_batch)
+            tl.store(rota.next_layer, tl.where(healthy(peers), tl.load(rota.layer) + 1, -1))
+
+
+@triton.jit
+def _add_slots(
+    row: tl.tensor,
+    data: tl.tensor,
+    factors: tl.tensor,
+    factor_stride: tl.tensor,
+    LAYOUT: tl.constexpr,
+    WEIGHTED: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    for start in range(0, HIDDEN, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        total = tl.zeros((BLOCK,), tl.float32)
+        for slot in tl.static_range(tl.constexpr(LAYOUT.slots)):
+            term = tl.load(data + slot * LAYOUT.pitch + columns, columns < HIDDEN).to(tl.float32)
+            if slot < WEIGHTED:
+                term *= tl.load(factors + slot * tl.cast(factor_stride, tl.int64)).to(tl.float32)
+            total += term
+        tl.store(row + columns, total, columns < HIDDEN)
+
+
+@triton.jit
+def _await_kernel(
+    peers: Peers, routes: tl.tensor, cursor: tl.tensor, LAYOUT: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    micro_batch = (tl.load(cursor) + 1) % LAYOUT.micro_batches
+    count = LAYOUT.capacity * LAYOUT.slots
+    for start in range(0, count, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        slots = micro_batch * count + at
+        route = tl.load(routes + slots, at < count, 0)
+        wait_until(peers, _RESULTS, _probe_flags, (local_ptr(peers, tl.int32) + slots, at < count, at < 0, route))
+    tl.store(cursor, micro_batch)
+
+
+@triton.jit
+def _probe_flags(flags: tl.tensor, awaited: tl.tensor, alarm: tl.tensor, route: tl.tensor) -> tl.tuple:
+    """The `awaited` flags must be set, and the `alarm` must not."""
+    seen = peek(flags, awaited | alarm)
+    late = (awaited & (seen == 0)) | (alarm & (seen != 0))
+    return tl.max(tl.where(late, tl.maximum(route - 1, 0), -1)), tl.where(awaited, seen, 0)
