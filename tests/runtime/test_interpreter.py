@@ -173,3 +173,17 @@ def test_works_when_triton_was_imported_first():
         "x = torch.ones(4096).bfloat16(); assert apply(add, x, x, torch.float32).eq(2).all()"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@triton.jit
+def countdown_kernel(out, count):
+    steps = 0
+    while tl.condition(steps < count, disable_licm=True):
+        tl.store(out + steps, count - steps, steps < 4)
+        steps += 1
+
+
+def test_an_annotated_while_loop_ends(device):
+    out = torch.zeros(4, dtype=torch.int32, device=device)
+    launch(countdown_kernel, (1,), device, out, 3)
+    assert out.tolist() == [3, 2, 1, 0]

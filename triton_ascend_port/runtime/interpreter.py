@@ -162,6 +162,7 @@ class _Language:
         scope.set_attr(backend, "_get_np_dtype", numpy_dtype)
         # Triton 3.6 converts a one-element array with int(), which numpy 2.4 refuses.
         scope.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+        scope.set_attr(tl.condition, "__bool__", lambda self: bool(self.condition))  # or such a `while` never ends
         for module, name in itertools.product((tl, tl.core), ("reduce", "associative_scan")):
             scope.set_attr(module, name, in_fp32(getattr(module, name)))
         # Device functions, called as `f(x)` or, like `x.sum()`, as methods.
