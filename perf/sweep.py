@@ -120,6 +120,8 @@ def _measure(case: Case, setting: Setting, limits: tuple[float, float] | None) -
     ours = time_of(trial.ours)
     row: Row = {"ours_us": ours.median, "spread_us": ours.spread}
     row["parts_us"] = {name: time_of(run).median for name, run in trial.parts.items()}
+    if {"compute", "communication", "serial"} == set(trial.parts):
+        row["overlap"] = tap.Phases(**row["parts_us"], fused=ours.median).overlap
     tap.check()
     peers, missing = {}, {}
     for name, build in trial.peers.items():
@@ -139,12 +141,15 @@ def _highest(group: Group | None, value: float) -> float:
 
 
 def _line(row: Row) -> str:
-    line = f"{row['op']:<26}{row['case']:<48}"
+    line = f"{row['op']:<28}{row['case']:<48}"
     if "ours_us" not in row:
         return f"{line}correct"
     line += f"{row['ours_us']:>10.1f} us"
     if row["peer"]:
         line += f"  {row['peer_us'] / row['ours_us']:.2f}x {row['peer']} ({row['peer_us']:.1f} us)"
+    line += "".join(f"  {name} {time:.1f}" for name, time in row["parts_us"].items())
+    if "overlap" in row:
+        line += f"  overlap {row['overlap']:.0%}"
     return line + "".join(f"  [no {name}]" for name in row["peers_missing"])
 
 
