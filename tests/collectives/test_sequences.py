@@ -53,6 +53,7 @@ REDUCTIONS = [
     call(calls.matmul_all_reduce, m=7, n=0, k=8),
     call(calls.matmul_all_reduce, m=9, n=40, k=64, kind="a8w8", dtype=FP16, addend=True, int8=True, reduction=TWO),
     call(calls.matmul_all_reduce, m=9, n=40, k=64, kind="sparse", bias=True, addend=True, int8=True, reduction=ONE),
+    call(calls.matmul_all_reduce, m=130, n=150, k=16, kind="a8w8", int8=True, reduction=TWO),
     call(calls.matmul_all_reduce, m=9, n=40, k=72, kind="w8", bias=True),
     lambda me: calls.matmul_all_reduce(me, 9, 40, 72, mode="serial" if me.rank % 2 else "fused", reduction=TWO),
     lambda me: calls.matmul_reduce_scatter(me, 7, 30, 40, "a8w8", reduction=tap.Reduction(turns=3 * me.world)),
@@ -86,7 +87,7 @@ def order_of_addition(me):
 SEQUENCES = {
     1: EVERY_OPERATOR + REDUCTIONS[4:6] + GATHERS[-3:],
     2: LARGER_THAN_THE_WINDOW + EVERY_OPERATOR,
-    3: [each for pair in zip(REDUCTIONS, GATHERS + EVERY_OPERATOR, strict=False) for each in pair],
+    3: [each for pair in zip(REDUCTIONS, [*GATHERS, *EVERY_OPERATOR[:5]], strict=True) for each in pair],
     4: [*FEWER_ROWS_THAN_RANKS, order_of_addition, *EVERY_OPERATOR],
     8: EVERY_OPERATOR,
 }

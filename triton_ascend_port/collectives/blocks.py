@@ -11,6 +11,8 @@ from ..runtime import next_power_of_2, round_up
 Lengths = TypeVar("Lengths", bound=tuple)
 
 COPY_WARPS = 8  # of a kernel with no matmul in it
+# Such a kernel has an SM to itself. Unless it is told so, ptxas spills to make room for a second program.
+COPY_OPTIONS = {"num_warps": COPY_WARPS, "maxnreg": 255}
 
 
 class Block(NamedTuple):

@@ -15,7 +15,7 @@ from ..runtime import cdiv, describe, launch
 from ..runtime.checks import check_tensor
 from ..sparse import SparseWeight
 from ..symmetric import Collective, Group
-from .blocks import COPY_WARPS, Block, block_of, cut, fold
+from .blocks import COPY_OPTIONS, COPY_WARPS, Block, block_of, cut, fold
 from .gather_kernel import Gathered, gather_kernel
 from .operands import Mode, Operands, Weight, check_operands, multiply
 from .stream import Stream
@@ -213,7 +213,7 @@ def _copy(
     for each in plan.rounds:
         stream = _stream(call, plan, each, x, scales, streaming, COPY_WARPS)
         arguments = stream, None, None, None, None, gathered, None, False
-        launch(gather_kernel, (min(each.duties + each.flags, programs),), x.device, *arguments, num_warps=COPY_WARPS)
+        launch(gather_kernel, (min(each.duties + each.flags, programs),), x.device, *arguments, **COPY_OPTIONS)
 
 
 def _multiply(

@@ -12,7 +12,7 @@ from ..gemm.epilogue import finish_tile
 from ..gemm.operands import Corner, Matrix, Vector, span, store_tile
 from ..gemm.order import locate_tile
 from ..gemm.product import Product, accumulate
-from ..symmetric import Round, begin_round, first_item, healthy, leave, next_item, tickets
+from ..symmetric import Round, begin_round, first_item, leave, next_item, tickets
 from ..symmetric.device import fence_descriptor_loads
 from .blocks import unveil
 from .stream import (
@@ -62,7 +62,7 @@ def gather_kernel(
         items += unveil(stream.chunks.count) * stream.call.peers.WORLD
 
     item, ok = first_item(stream.call)
-    while item < items:
+    while tl.condition(item < items, disable_licm=True):  # hoisting every stage's set-up would spill
         if item < first_tile:
             if not PRESET:
                 do_duty(stream, now, item, ok)
@@ -96,17 +96,19 @@ def _multiply(
     row, col = row * TILES.M, col * TILES.N
     if not PRESET:
         ok = wait_for_rows(stream, now, row, row + TILES.M, ok)
-    if x_box is not None:
-        fence_descriptor_loads()
-    rows, corner = span(row, height, TILES.M), Corner((now.epoch & 1).to(tl.int32), row, col)
-    half = now.half * (64 // product.x.data.dtype.element_ty.primitive_bitwidth)
-    acc, whole = accumulate(product, x_box, w_box, rows, corner, item, TILES, half)
-    if whole:
-        if TILES.SPLITS > 1:
-            ok &= healthy(stream.call.peers)  # another part may have given up on rows that have come since
-        cols = span(col, product.n, TILES.N)
-        tile = finish_tile(acc, product.epilogue, rows, cols, out.data.dtype.element_ty, 2 * now.half)
-        store_tile(out, gathered_rows(stream, now, rows), cols, tl.where(ok, tile, float("nan")))
+    rows, cols = span(row, height, TILES.M), span(col, product.n, TILES.N)
+    DTYPE: tl.constexpr = out.data.dtype.element_ty
+    if ok:
+        if x_box is not None:
+            fence_descriptor_loads()
+        half = now.half * (64 // product.x.data.dtype.element_ty.primitive_bitwidth)
+        corner = Corner((now.epoch & 1).to(tl.int32), row, col)
+        acc, whole = accumulate(product, x_box, w_box, rows, corner, item, TILES, half)
+        if whole:
+            tile = finish_tile(acc, product.epilogue, rows, cols, DTYPE, 2 * now.half)
+            store_tile(out, gathered_rows(stream, now, rows), cols, tile)
+    else:  # where K is split, no other part stores: this one never arrives
+        store_tile(out, gathered_rows(stream, now, rows), cols, tl.full((TILES.M, TILES.N), float("nan"), DTYPE))
 
 
 @triton.jit

@@ -72,7 +72,7 @@ def reduce_kernel(
     plan = Schedule(*[unveil(length) for length in veiled])
     now = begin_round(call)
     item, ok = first_item(call)
-    while item < plan.items:
+    while tl.condition(item < plan.items, disable_licm=True):  # hoisting every stage's set-up would spill
         if item == 0:
             handshake(call, now)
         else:
@@ -175,7 +175,15 @@ def _send_product(
         if whole:
             cols = span(col, product.n, TILES.N)
             tile = finish_tile(acc, product.epilogue, rows, cols, finish.out.data.dtype.element_ty)
-            sent = _send(call, now, turn, to_wire(tile, finish, cols), row, col, pitch, STAGES)
+            if finish.partial_scale is None or TILES.N < 128:
+                sent = _send(call, now, turn, to_wire(tile, finish, cols), row, col, pitch, STAGES)
+            else:  # in halves, or the scales of all its columns would spill
+                HALF: tl.constexpr = TILES.N // 2
+                halves = tl.split(tl.permute(tl.reshape(tile, (TILES.M, 2, HALF)), (0, 2, 1)))
+                sent = tl.zeros((call.peers.LANES,), tl.int64)
+                for half in tl.static_range(2):
+                    wire = to_wire(halves[half], finish, span(col + half * HALF, product.n, HALF))
+                    sent += _send(call, now, turn, wire, row, col + half * HALF, pitch, STAGES)
             _credit_ranks(call, now, turn.tallies, sent)
 
 
@@ -228,7 +236,7 @@ def _send(
         starts = round_data(call, now, tile.dtype, owners) + mine + (lines - owners * turn.share).to(tl.int64) * pitch
         tl.store(starts[:, None] + cols.at[None, :], tile, rows.inside[:, None] & cols.inside[None, :])
     received = _owned(turn, tl.arange(0, call.peers.LANES), row, row + ROWS, STAGES)
-    return received.to(tl.int64) * tl.minimum(pitch - col, COLS)
+    return received.to(tl.int64) * tl.minimum(tl.maximum(pitch - col, 0), COLS)
 
 
 @triton.jit
@@ -336,7 +344,7 @@ def _take(
         needed = _owned(turn, ranks, start // across * BLOCK.ROWS, tl.cdiv(end, across) * BLOCK.ROWS, STAGES) > 0
         totals = _owned(turn, ranks, 0, turn.rows, STAGES).to(tl.int64) * pitch
         ok = wait_credited(
-            call, now, round_tallies(call, now) + turn.tallies + WORLD + ranks, totals, needed, ranks, _SUMS
+            call, now, round_tallies(call, now) + turn.tallies + WORLD + ranks, totals, needed, ranks, _SUMS, 2
         )
     sums = Stack(round_data(call, now, WIRE) + turn.inbox + turn.room * WORLD, 0, pitch, pitch)
     for block in range(start, end):

@@ -8,7 +8,7 @@ from ..gemm.product import as_boxes, as_product, plan_product
 from ..runtime import describe, launch
 from ..sparse import SparseWeight
 from ..symmetric import Collective
-from .blocks import COPY_WARPS
+from .blocks import COPY_OPTIONS
 from .operands import Operands, multiply
 from .reduce_kernel import reduce_kernel
 from .reduce_plan import Problem, ReducePlan, Reduction, plan_reduction
@@ -40,7 +40,7 @@ def reduce_partial(call: Collective, plan: ReducePlan, partial: torch.Tensor, fi
     source, sizes = as_matrix(partial), (partial.shape[1], plan.pitch, plan.stages)
     for header, schedule, grid in plan.rounds:
         arguments = call.round(header), None, None, None, source, finish, schedule, *sizes, None
-        launch(reduce_kernel, grid, partial.device, *arguments, num_warps=COPY_WARPS)
+        launch(reduce_kernel, grid, partial.device, *arguments, **COPY_OPTIONS)
 
 
 def reduce_product(

@@ -40,7 +40,7 @@ from ..symmetric import (
 from .blocks import Block, unveil
 from .stream_plan import TILE_COLS, TILE_ROWS, Chunks
 
-_A_CHUNK = message_code("a chunk of its shard")
+_A_CHUNK = message_code("a chunk of the all-gather")
 _FLAGS_AT_ONCE = tl.constexpr(128)
 
 
@@ -112,7 +112,8 @@ def wait_for_flags(stream: Stream, now: Round, start: tl.tensor, end: tl.tensor,
     """Wait for chunks `start..end`, numbered over all slots."""
     while ok & (start < end):
         flags = start + tl.arange(0, _FLAGS_AT_ONCE)
-        sources = source_of(stream, now, tl.minimum(flags, end - 1) // unveil(stream.chunks.count))
+        slots = tl.minimum(flags, end - 1) // unveil(stream.chunks.count)
+        sources = source_of(stream, now, tl.minimum(slots, 1) if stream.RING else slots)
         ok = wait_credited(stream.call, now, round_tallies(stream.call, now) + flags, 1, flags < end, sources, _A_CHUNK)
         start += _FLAGS_AT_ONCE
     return ok
@@ -189,10 +190,12 @@ def copy_chunk(
         for row in range(top, bottom, stream.BLOCK.ROWS):
             for col in range(left, right, stream.BLOCK.COLS):
                 rows, cols = span(row, bottom, stream.BLOCK.ROWS), span(col, right, stream.BLOCK.COLS)
-                block = load_tile(source, rows, cols)
-                if ok is not None:
-                    blank = tl.full(block.shape, BLANK, tl.core.get_int_dtype(block.dtype.primitive_bitwidth, True))
-                    block = tl.where(ok, block, blank.to(block.dtype, bitcast=True))
+                if ok is None:
+                    block = load_tile(source, rows, cols)
+                else:
+                    DTYPE: tl.constexpr = source.data.dtype.element_ty
+                    blank = tl.full((), BLANK, tl.core.get_int_dtype(DTYPE.primitive_bitwidth, True))
+                    block = load_tile(source, Span(rows.at, rows.inside & ok), cols, blank.to(DTYPE, bitcast=True))
                 store_tile(target, rows, cols, block)
 
 

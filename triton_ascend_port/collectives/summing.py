@@ -72,8 +72,11 @@ def to_wire(partial: tl.tensor, finish: Finish, cols: Span) -> tl.tensor:
     if finish.partial_scale is None:
         return partial
     else:
-        scale = load_vector(finish.partial_scale, cols).to(tl.float32)[None, :]
-        return _to_int8(tl.div_rn(partial.to(tl.float32), tl.where(cols.inside[None, :], scale, 1.0)))
+        # One correction rounds the quotient as a division would, at a tenth of the cost. The clamp keeps it finite.
+        scale = tl.where(cols.inside, load_vector(finish.partial_scale, cols).to(tl.float32), 1.0)[None, :]
+        value, inverse = partial.to(tl.float32), 1.0 / scale
+        quotient = tl.clamp(value * inverse, -256.0, 256.0)
+        return _to_int8(tl.fma(tl.fma(-quotient, scale, value), inverse, quotient))
 
 
 @triton.jit

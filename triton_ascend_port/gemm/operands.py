@@ -56,9 +56,9 @@ def span(start: tl.tensor, end: tl.tensor, BLOCK: tl.constexpr) -> Span:
 
 
 @triton.jit
-def load_tile(matrix: Matrix, rows: Span, cols: Span) -> tl.tensor:
-    """`matrix[rows, cols]`, zero outside."""
-    return tl.load(_pointers(matrix, rows, cols), rows.inside[:, None] & cols.inside[None, :], 0.0)
+def load_tile(matrix: Matrix, rows: Span, cols: Span, outside: tl.tensor = 0.0) -> tl.tensor:
+    """`matrix[rows, cols]`."""
+    return tl.load(_pointers(matrix, rows, cols), rows.inside[:, None] & cols.inside[None, :], outside)
 
 
 @triton.jit

@@ -66,7 +66,7 @@ def plan_tiles(
     if split and m <= 128:
         # Decoding wants every warp that fits. Without it one program to an SM can fill the bus, and has no sum to join.
         programs = card.sm_count * residents if code_bits else card.sm_count * 3 // 2
-        while splits < 8 and 0 < 2 * splits * count <= programs and k >= 4 * splits * block_k:
+        while splits < min(8, 256 // block_m) and 0 < 2 * splits * count <= programs and k >= 4 * splits * block_k:
             splits *= 2
     transposed = block_m < 64 or code_bits > 0
     even_k = k > 0 and k % block_k == 0

@@ -97,9 +97,10 @@ def pack_int4(values: torch.Tensor) -> torch.Tensor:
     check_tensor("values", values, (torch.int8, torch.int32, torch.int64))
     if values.ndim == 0 or values.shape[-1] % 8:
         raise ValueError(f"the last axis of values must be a multiple of 8, got shape {list(values.shape)}")
-    if values.numel() and not -8 <= (low := int(values.min())) <= (high := int(values.max())) <= 7:
-        high = int(values.max())
-        raise ValueError(f"values must lie in -8..7, got {low}..{high}")
+    if values.numel() and not values.is_meta:
+        low, high = map(int, values.aminmax())
+        if low < -8 or high > 7:
+            raise ValueError(f"values must lie in -8..7, got {low}..{high}")
     nibbles = values.to(torch.int8, memory_format=torch.contiguous_format) & 15
     packed = torch.empty(*values.shape[:-1], values.shape[-1] // 8, dtype=torch.int32, device=values.device)
     if packed.numel():

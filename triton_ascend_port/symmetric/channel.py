@@ -34,11 +34,11 @@ class Channel:
         meeting = Rendezvous(group, resolve_timeout(timeout))
         meeting.together(lambda: check_int("window_bytes", window_bytes, MIN_WINDOW_BYTES))
         meeting.agree(window_bytes=int(window_bytes))
+        self.counters = torch.zeros(_COUNTERS, dtype=torch.int32, device=device)  # before the buffer's synchronisation
         self.buffer = SymmetricBuffer(window_bytes, group, device=device, timeout=timeout)
         self.buffer.explain_mismatch = _explain_mismatch
         self.half_words = _half_words(self.buffer)
         self.views: dict[torch.dtype, torch.Tensor] = {}
-        self.counters = torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
         self._stream: torch.cuda.Stream | None = None
         if refused := _early_refusals.pop(group, 0):
             self.count_refusals(refused)

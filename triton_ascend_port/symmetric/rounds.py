@@ -29,7 +29,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..runtime import message_code
+from ..runtime import interpreted_as, message_code
 from .device import (
     EPOCH,
     FAULT,
@@ -110,11 +110,10 @@ def first_item(call: Call) -> "tuple[tl.tensor, tl.tensor]":
     is_ticket = tl.arange(0, 2) == 0
     words = call.peers.control + tl.where(is_ticket, TICKETS, FAULT)
     read = tl.atomic_add(words, is_ticket.to(tl.int64), sem="relaxed", scope="sys")
-    both = tl.sum(tl.where(is_ticket, read.to(tl.int32), tl.where(read != 0, _FAULTED, 0)))
-    ok = both < _FAULTED
-    if not ok:
-        ok = healthy(call.peers)  # tells the host
-    return both & (_FAULTED - 1), ok
+    both = _uniform(tl.sum(tl.where(is_ticket, read.to(tl.int32), tl.where(read != 0, _FAULTED, 0))))
+    if both >= _FAULTED:
+        tl.store(call.peers.host_fault, peek(call.peers.control + FAULT))
+    return both & (_FAULTED - 1), both < _FAULTED
 
 
 @triton.jit
@@ -138,7 +137,7 @@ def credited(now: Round, tallies: tl.tensor, totals: tl.tensor, mask: tl.tensor)
     """Whether a block of tallies has reached its totals, without waiting. If so, what they cover may be read."""
     short = tl.max((mask & (peek(tallies, mask) != _weighted(now, totals))).to(tl.int32))
     tl.debug_barrier()
-    return short == 0
+    return _uniform(short) == 0
 
 
 @triton.jit
@@ -150,9 +149,29 @@ def wait_credited(
     mask: tl.tensor,
     senders: tl.tensor,
     AWAITED: tl.constexpr,
+    HOPS: tl.constexpr = 1,
 ) -> tl.tensor:
-    """`wait_all` for a block of tallies to reach their totals."""
-    return wait_all(call.peers, tallies, _weighted(now, totals), mask, senders, AWAITED)
+    """`wait_all` for a block of tallies to reach their totals.
+
+    A sender may be late only because it waits for another rank. So that the wait nearest the cause is the one to name
+    it, this one lasts a second longer than the handshake for each of the `HOPS` that its data makes.
+    """
+    arrived = wait_all(
+        Peers(
+            call.peers.control,
+            call.peers.table,
+            call.peers.host_fault,
+            call.peers.timeout + HOPS,
+            call.peers.WORLD,
+            call.peers.LANES,
+        ),
+        tallies,
+        _weighted(now, totals),
+        mask,
+        senders,
+        AWAITED,
+    )
+    return _uniform(arrived.to(tl.int32)) != 0
 
 
 @triton.jit
@@ -192,6 +211,13 @@ def end_round(call: Call, now: Round) -> tl.tensor:
     last = leave(tickets(call.peers))
     tl.store(call.peers.control + EPOCH, now.epoch + 1, mask=last)
     return last
+
+
+@interpreted_as(lambda scalar: scalar)
+@triton.jit
+def _uniform(scalar: tl.tensor) -> tl.tensor:
+    """Shows ptxas that a warp agrees on an int32, so that code which branches on it keeps the uniform registers."""
+    return tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [scalar], tl.int32, False, 1)
 
 
 @triton.jit
