@@ -1,1 +1,114 @@
-__all__: list[str] = []
+"""Tensor-parallel linear layers, whose communication hides behind their matmuls."""
+
+from typing import Any, ClassVar, Self
+
+import torch
+
+from .. import collectives
+from ..runtime.checks import HALF_FLOATS, check_tensor, common_device
+from ..sparse.quantize import quantize_rows
+from ..symmetric import Collective, Group, resolve_group
+from .sparse_linear import SparseLinear
+
+__all__ = ["ColumnParallelLinear", "RowParallelLinear"]
+
+Linear = torch.nn.Linear | SparseLinear
+
+
+class _ParallelLinear(torch.nn.Module):
+    _split: ClassVar[int]  # the axis of the [N, K] weight
+
+    def __init__(self, shard: Linear, group: Group | str | None = None, *, sequence_parallel: bool = False) -> None:
+        super().__init__()
+        _check_linear("shard", shard)
+        self.shard, self.group, self.sequence_parallel = shard, group, sequence_parallel
+
+    @classmethod
+    def from_linear(cls, linear: Linear, group: Group | str | None = None, *, sequence_parallel: bool = False) -> Self:
+        """Copy this rank's equal part of the whole layer, an `nn.Linear` or a `SparseLinear`. It talks to no peer."""
+        _check_linear("linear", linear)
+        members = resolve_group(group)
+        rank, world, features = members.rank(), members.size(), linear.weight.shape[cls._split]
+        if features % world:
+            name = ("out_features", "in_features")[cls._split]
+            raise ValueError(f"linear.{name} must be a multiple of the {world} ranks, got {features}")
+        start, size = rank * features // world, features // world
+        channels = slice(start, start + size) if cls._split == 0 else slice(None)
+        bias = None if linear.bias is None or (cls._split == 1 and rank) else linear.bias.detach()[channels]
+
+        shard: Linear
+        if isinstance(linear, SparseLinear):
+            weight, scale = linear.weight.narrow(cls._split, start, size), linear.weight_scale[channels]
+            shard = SparseLinear.from_quantized(weight, scale, bias, linear.input_scale, linear.input_zero_point)
+        else:
+            part = linear.weight.detach().narrow(cls._split, start, size).clone(memory_format=torch.contiguous_format)
+            shard = torch.nn.Linear(part.shape[1], part.shape[0], bias=False, device="meta")
+            shard.weight = torch.nn.Parameter(part, requires_grad=False)
+            if bias is not None:
+                shard.bias = torch.nn.Parameter(bias.clone(), requires_grad=False)
+        return cls(shard, group, sequence_parallel=sequence_parallel)
+
+    def extra_repr(self) -> str:
+        return f"sequence_parallel={self.sequence_parallel}"
+
+    def _operands(self, x: torch.Tensor) -> dict[str, Any]:
+        """A collective's arguments, all but the output's dtype."""
+        shard = self.shard
+        if not isinstance(shard, SparseLinear):
+            return {"x": x, "weight": shard.weight, "bias": shard.bias, "group": self.group}
+        with Collective(self.group):  # so that a refusal counts
+            check_tensor("x", x, HALF_FLOATS)
+            if x.ndim < 2:
+                raise ValueError(f"x must have shape [M, ..., {shard.in_features}], got {list(x.shape)}")
+            common_device(x=x, weight=shard.packed)
+        quantized, x_scale = quantize_rows(x, None, shard.input_scale, shard.input_zero_point)
+        bias: torch.Tensor | None = shard.bias
+        if shard.offset is not None and shard.input_scale is not None:
+            shift = shard.offset * shard.weight_scale * shard.input_scale  # the zero point's share of every row
+            bias = shift if bias is None else shift + bias
+        scales = {"x_scale": x_scale, "w_scale": shard.weight_scale}
+        return {"x": quantized, "weight": shard.weight, "bias": bias, "group": self.group, **scales}
+
+
+class ColumnParallelLinear(_ParallelLinear):
+    """This rank's `N / ranks` outputs of a linear layer: fp16 or bf16 `[M, ..., K]` to `[M, ..., N / ranks]`.
+
+    With `sequence_parallel` the input is this rank's `[M / ranks, ..., K]`, and is gathered under the matmul. Make one
+    with `from_linear`, or around a `shard` that already holds this rank's part.
+    """
+
+    _split = 0
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not self.sequence_parallel:
+            return self.shard(x)
+        return collectives.all_gather_matmul(**self._operands(x), out_dtype=x.dtype)
+
+
+class RowParallelLinear(_ParallelLinear):
+    """A linear layer over inputs that the ranks share out: fp16 or bf16 `[M, ..., K / ranks]` to `[M, ..., N]`.
+
+    With `sequence_parallel` the output is this rank's `[M / ranks, ..., N]`. Make one with `from_linear`, or around a
+    `shard` that already holds this rank's part. Every shard's bias is added, so only one should have it.
+    """
+
+    _split = 1
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        reduce = collectives.matmul_reduce_scatter if self.sequence_parallel else collectives.matmul_all_reduce
+        return reduce(**self._operands(x), out_dtype=x.dtype, bias_per_rank=True)
+
+    def add_rms_norm(
+        self, x: torch.Tensor, residual: torch.Tensor, gamma: torch.Tensor, *, eps: float = 1e-6, inplace: bool = False
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """`y = self(x) + residual` `[M, ..., N]`, and its RMSNorm times `gamma` `[N]`, fused. Returns both."""
+        if self.sequence_parallel:
+            raise ValueError("add_rms_norm needs all rows on every rank, so sequence_parallel must be False")
+        return collectives.matmul_all_reduce_rms_norm(
+            **self._operands(x), residual=residual, gamma=gamma, eps=eps, inplace=inplace, bias_per_rank=True
+        )
+
+
+def _check_linear(name: str, linear: object) -> None:
+    if not isinstance(linear, Linear):
+        raise TypeError(f"{name} must be a torch.nn.Linear or a SparseLinear, got {type(linear).__name__}")

@@ -1,1 +1,332 @@
-__all__: list[str] = []
+"""torch_npu's and MindSpeed's fused collectives. Weights are `[K, N]`, and every rank that passes a bias adds it.
+
+Each translates its arguments inside a `Collective` of its own, so that a call which it refuses is counted.
+"""
+
+import math
+from numbers import Real
+from typing import Any
+
+import torch
+
+from .. import collectives
+from ..collectives import QuantizedWeight
+from ..runtime import cdiv
+from ..runtime.checks import FLOATS, HALF_FLOATS, check_int, check_tensor, common_device
+from ..symmetric import Collective, Group, resolve_group
+from .quantization import require
+
+__all__ = [
+    "hifloat8",
+    "npu_all_gather_base_mm",
+    "npu_mm_all_reduce_add_rms_norm",
+    "npu_mm_all_reduce_add_rms_norm_",
+    "npu_mm_all_reduce_base",
+    "npu_mm_reduce_scatter_base",
+]
+
+hifloat8 = "hifloat8"  # as `x2_dtype`, marks the bytes of `x2` as HiFloat8
+
+_INPUTS = (*HALF_FLOATS, torch.int8)
+_PACKED = (torch.int64, torch.uint64)
+_NARROW = (torch.int8, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def npu_all_gather_base_mm(
+    x1: torch.Tensor,
+    x2: torch.Tensor,
+    hcom: Group | str,
+    world_size: int,
+    *,
+    bias: torch.Tensor | None = None,
+    x1_scale: torch.Tensor | None = None,
+    x2_scale: torch.Tensor | None = None,
+    gather_index: int = 0,
+    gather_output: bool = True,
+    comm_turn: int = 0,
+    output_dtype: torch.dtype | None = None,
+    comm_mode: str | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`(gathered @ x2 + bias, gathered)` for this rank's shard `x1` `[m, K]` and `x2` `[K, N]`: fp16, bf16 or int8.
+
+    int8 takes `x1_scale`, fp32 `[m, 1]`, and `x2_scale` `[1, N]`, fp32 or packed. Its output is fp16 for a packed
+    scale, and otherwise `output_dtype`, by default bf16. Without `gather_output`, the second result has shape `[0]`.
+    """
+    with Collective(resolve_group(hcom, "hcom")) as call:
+        require("gather_index", gather_index, 0)
+        _check_common(call, world_size, "sum", comm_turn, comm_mode)
+        options = _scaled_options("x1", x1, x2, x1_scale, x2_scale, output_dtype)
+    if gather_output:
+        return collectives.all_gather_matmul(x1, x2.T, call.group, bias=bias, return_gathered=True, **options)
+    return collectives.all_gather_matmul(x1, x2.T, call.group, bias=bias, **options), x1.new_empty(0)
+
+
+def npu_mm_reduce_scatter_base(
+    input: torch.Tensor,
+    x2: torch.Tensor,
+    hcom: Group | str,
+    world_size: int,
+    *,
+    reduce_op: str = "sum",
+    bias: torch.Tensor | None = None,
+    x1_scale: torch.Tensor | None = None,
+    x2_scale: torch.Tensor | None = None,
+    comm_turn: int = 0,
+    output_dtype: torch.dtype | None = None,
+    comm_mode: str | None = None,
+) -> torch.Tensor:
+    """This rank's rows `[M / world_size, N]` of the sum over ranks of `input @ x2 + bias`, for `[M, K]` and `[K, N]`.
+
+    Dtypes and scales are those of `npu_all_gather_base_mm`.
+    """
+    with Collective(resolve_group(hcom, "hcom")) as call:
+        _check_common(call, world_size, reduce_op, comm_turn, comm_mode)
+        options = _scaled_options("input", input, x2, x1_scale, x2_scale, output_dtype)
+    return collectives.matmul_reduce_scatter(input, x2.T, call.group, bias=bias, bias_per_rank=True, **options)
+
+
+def npu_mm_all_reduce_base(
+    x1: torch.Tensor,
+    x2: torch.Tensor,
+    hcom: Group | str,
+    *,
+    reduce_op: str = "sum",
+    bias: torch.Tensor | None = None,
+    antiquant_scale: torch.Tensor | None = None,
+    antiquant_offset: torch.Tensor | None = None,
+    x3: torch.Tensor | None = None,
+    dequant_scale: torch.Tensor | None = None,
+    pertoken_scale: torch.Tensor | None = None,
+    comm_quant_scale_1: torch.Tensor | None = None,
+    comm_quant_scale_2: torch.Tensor | None = None,
+    antiquant_group_size: int = 0,
+    comm_turn: int = 0,
+    x1_dtype: None = None,
+    x2_dtype: str | None = None,
+    y_dtype: None = None,
+    dequant_scale_dtype: None = None,
+    pertoken_scale_dtype: None = None,
+    group_sizes: None = None,
+    comm_quant_mode: int | None = 0,
+    comm_mode: str | None = None,
+) -> torch.Tensor:
+    """The sum over ranks of `x1 @ x2 + bias + x3`, for `x1` `[M, K]` or `[b, s, K]` and `x2` `[K, N]`.
+
+    - fp16 or bf16 throughout.
+    - int8 `x1` and `x2`: an int32 `bias`, `dequant_scale` `[1]`, `[N]` or `[1, N]`, `pertoken_scale` fp32 `[M]`, and
+      two `comm_quant_scale`s for int8 communication. The output is bf16 for a bf16 `dequant_scale`, otherwise fp16.
+    - Float `x1` and an int8, packed int4, fp8 or HiFloat8 `x2`, which counts as `(x2 + antiquant_offset) *
+      antiquant_scale`. These are `[1]`, `[N]`, `[1, N]`, or `[ceil(K / antiquant_group_size), N]`.
+    """
+    with Collective(resolve_group(hcom, "hcom")) as call:
+        _check_common(call, call.world, reduce_op, comm_turn, comm_mode)
+        require("x1_dtype", x1_dtype, None)
+        require("y_dtype", y_dtype, None)
+        require("dequant_scale_dtype", dequant_scale_dtype, None)
+        require("pertoken_scale_dtype", pertoken_scale_dtype, None)
+        require("group_sizes", group_sizes, None)
+        require("comm_quant_mode", comm_quant_mode, 0, None)
+        antiquant = antiquant_scale, antiquant_offset, antiquant_group_size
+        weight, w_scale, dtype = _variant(x1, x2, bias, dequant_scale, *antiquant, x2_dtype)
+        batch, n, x_scale, wire_scales = x1.shape[:-1], weight.shape[0], None, None
+        if w_scale is None:
+            _refuse("int8 x1", comm_quant_scale_1=comm_quant_scale_1, comm_quant_scale_2=comm_quant_scale_2)
+            _refuse("int8 x1", pertoken_scale=pertoken_scale)
+        if pertoken_scale is not None:
+            check_tensor("pertoken_scale", pertoken_scale, (torch.float32,), (math.prod(batch),))
+            x_scale = pertoken_scale.view(batch)
+        if comm_quant_scale_1 is not None or comm_quant_scale_2 is not None:
+            first = _per_channel("comm_quant_scale_1", comm_quant_scale_1, (dtype,), n)
+            wire_scales = first, _per_channel("comm_quant_scale_2", comm_quant_scale_2, (dtype,), n)
+        if x3 is not None:
+            check_tensor("x3", x3, (dtype,), (*batch, n))
+    return collectives.matmul_all_reduce(
+        x1,
+        weight,
+        call.group,
+        bias=bias,
+        x_scale=x_scale,
+        w_scale=w_scale,
+        out_dtype=dtype,
+        addend=x3,
+        wire_scales=wire_scales,
+        bias_per_rank=True,
+    )
+
+
+def npu_mm_all_reduce_add_rms_norm(
+    x1: torch.Tensor,
+    x2: torch.Tensor,
+    residual: torch.Tensor,
+    gamma: torch.Tensor,
+    hcom: Group | str,
+    *,
+    reduce_op: str = "sum",
+    epsilon: float = 1e-6,
+    bias: torch.Tensor | None = None,
+    antiquant_scale: torch.Tensor | None = None,
+    antiquant_offset: torch.Tensor | None = None,
+    dequant_scale: torch.Tensor | None = None,
+    antiquant_group_size: int = 0,
+    comm_turn: int = 0,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`y = npu_mm_all_reduce_base(...) + residual` `[b, s, N]`, and its RMSNorm times `gamma` `[N]`."""
+    antiquant = antiquant_scale, antiquant_offset, antiquant_group_size
+    return _add_rms_norm(x1, x2, residual, gamma, hcom, reduce_op, epsilon, bias, dequant_scale, antiquant, comm_turn)
+
+
+def npu_mm_all_reduce_add_rms_norm_(
+    x1: torch.Tensor,
+    x2: torch.Tensor,
+    residual: torch.Tensor,
+    gamma: torch.Tensor,
+    hcom: Group | str,
+    *,
+    reduce_op: str = "sum",
+    epsilon: float = 1e-6,
+    bias: torch.Tensor | None = None,
+    antiquant_scale: torch.Tensor | None = None,
+    antiquant_offset: torch.Tensor | None = None,
+    dequant_scale: torch.Tensor | None = None,
+    antiquant_group_size: int = 0,
+    comm_turn: int = 0,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`npu_mm_all_reduce_add_rms_norm`, with `y` written into `residual`."""
+    antiquant = antiquant_scale, antiquant_offset, antiquant_group_size
+    return _add_rms_norm(
+        x1, x2, residual, gamma, hcom, reduce_op, epsilon, bias, dequant_scale, antiquant, comm_turn, inplace=True
+    )
+
+
+def _add_rms_norm(
+    x1: torch.Tensor,
+    x2: torch.Tensor,
+    residual: torch.Tensor,
+    gamma: torch.Tensor,
+    hcom: Group | str,
+    reduce_op: str,
+    epsilon: float,
+    bias: torch.Tensor | None,
+    dequant_scale: torch.Tensor | None,
+    antiquant: tuple[torch.Tensor | None, torch.Tensor | None, int],
+    comm_turn: int,
+    inplace: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    with Collective(resolve_group(hcom, "hcom")) as call:
+        _check_common(call, call.world, reduce_op, comm_turn, None)
+        weight, w_scale, dtype = _variant(x1, x2, bias, dequant_scale, *antiquant, None)
+        check_tensor("residual", residual, (dtype,), ("b", "s", weight.shape[0]))
+        if (rows := math.prod(x1.shape[:-1])) != residual.shape[0] * residual.shape[1]:
+            raise ValueError(f"residual must be [b, s, N] with b * s = {rows}, got {list(residual.shape)}")
+        if not (isinstance(epsilon, Real) and 0 < epsilon < 1):
+            raise ValueError(f"epsilon must lie between 0 and 1, got {epsilon!r}")
+        x = x1.reshape(*residual.shape[:2], x1.shape[-1])
+    options: dict[str, Any] = {"eps": epsilon, "inplace": inplace, "bias": bias, "w_scale": w_scale}
+    return collectives.matmul_all_reduce_rms_norm(x, weight, residual, gamma, call.group, bias_per_rank=True, **options)
+
+
+def _check_common(call: Collective, world_size: int, reduce_op: str, comm_turn: int, comm_mode: str | None) -> None:
+    require("world_size", world_size, call.world)
+    require("reduce_op", reduce_op, "sum")
+    require("comm_turn", comm_turn, 0)
+    if not isinstance(comm_mode, str | None):  # it picks an Ascend engine, so any name will do
+        raise TypeError(f"comm_mode must be a string or None, got {comm_mode!r}")
+
+
+def _scaled_options(
+    name: str,
+    x1: torch.Tensor,
+    x2: torch.Tensor,
+    x1_scale: torch.Tensor | None,
+    x2_scale: torch.Tensor | None,
+    output_dtype: torch.dtype | None,
+) -> dict[str, Any]:
+    check_tensor(name, x1, _INPUTS, ("M", "K"))
+    check_tensor("x2", x2, (x1.dtype,), (x1.shape[1], "N"))
+    if x1.dtype != torch.int8:
+        _refuse(f"int8 {name}", x1_scale=x1_scale, x2_scale=x2_scale)
+        require("output_dtype", output_dtype, None, x1.dtype)
+        return {}
+    w_scale = _per_channel("x2_scale", x2_scale, (torch.float32, *_PACKED), x2.shape[1])
+    if x1_scale is not None:
+        check_tensor("x1_scale", x1_scale, (torch.float32,), (x1.shape[0], 1))
+    if w_scale.dtype in _PACKED:
+        require("output_dtype", output_dtype, None, torch.float16)
+        output_dtype = torch.float16
+    require("output_dtype", output_dtype, None, *HALF_FLOATS)
+    return {"x_scale": x1_scale, "w_scale": _unpacked(w_scale), "out_dtype": output_dtype}
+
+
+def _variant(
+    x1: torch.Tensor,
+    x2: torch.Tensor,
+    bias: torch.Tensor | None,
+    dequant_scale: torch.Tensor | None,
+    scale: torch.Tensor | None,
+    offset: torch.Tensor | None,
+    group_size: int,
+    x2_dtype: str | None,
+) -> tuple[torch.Tensor | QuantizedWeight, torch.Tensor | None, torch.dtype]:
+    """The `[N, K]` weight, the scale of an int8 product, and the output's dtype."""
+    check_tensor("x1", x1, _INPUTS)
+    if x1.ndim not in (2, 3):
+        raise ValueError(f"x1 must have shape [M, K] or [b, s, K], got {list(x1.shape)}")
+    check_tensor("x2", x2, shape=("K", "N"))
+    common_device(x1=x1, x2=x2)
+    require("x2_dtype", x2_dtype, None, hifloat8)
+    if x1.dtype != torch.int8:
+        _refuse("int8 x1", dequant_scale=dequant_scale)
+        if x2.dtype not in FLOATS:
+            return _quantized_weight(x2, x1.shape[-1], scale, offset, group_size, x2_dtype), None, x1.dtype
+
+    antiquant = {"antiquant_scale": scale, "antiquant_offset": offset, "antiquant_group_size": group_size or None}
+    _refuse("float x1 with a quantised x2", **antiquant, x2_dtype=x2_dtype)
+    check_tensor("x2", x2, (x1.dtype,), (x1.shape[-1], "N"))
+    if x1.dtype != torch.int8:
+        return x2.T, None, x1.dtype
+    if bias is not None:
+        check_tensor("bias", bias, (torch.int32,))
+    w_scale = _per_channel("dequant_scale", dequant_scale, (*FLOATS, *_PACKED), x2.shape[1], or_one=True)
+    return x2.T, _unpacked(w_scale), torch.bfloat16 if w_scale.dtype == torch.bfloat16 else torch.float16
+
+
+def _quantized_weight(
+    x2: torch.Tensor, k: int, scale: Any, offset: torch.Tensor | None, group_size: int, format: str | None
+) -> QuantizedWeight:
+    check_tensor("x2", x2, (torch.int8, torch.uint8) if format else _NARROW)
+    n = x2.shape[1]
+    if x2.dtype == torch.int32 and x2.shape[0] == k:
+        format, n = "int4_n", 8 * n
+    elif x2.shape[0] * (8 if x2.dtype == torch.int32 else 1) != k:
+        packed = f", or [{k // 8}, N] if packed along K" if x2.dtype == torch.int32 and k % 8 == 0 else ""
+        raise ValueError(f"x2 must have shape [{k}, N]{packed}, got {list(x2.shape)}")
+    check_tensor("antiquant_scale", scale, FLOATS)
+    if offset is not None:
+        check_tensor("antiquant_offset", offset, (scale.dtype,), scale.shape)
+        if format == hifloat8 or x2.is_floating_point():
+            _refuse("an int8 or int4 x2", antiquant_offset=offset)
+    if not check_int("antiquant_group_size", group_size):
+        scale = _per_channel("antiquant_scale", scale, FLOATS, n, or_one=True)
+        return QuantizedWeight(x2.T, scale, None if offset is None else offset.flatten(), format=format)
+    if group_size % 32 or group_size >= k:
+        raise ValueError(f"antiquant_group_size must be a multiple of 32 below K = {k}, or 0, got {group_size}")
+    check_tensor("antiquant_scale", scale, shape=(cdiv(k, group_size), n))
+    return QuantizedWeight(x2.T, scale.T, None if offset is None else offset.T, group_size=group_size, format=format)
+
+
+def _per_channel(name: str, scale: Any, dtypes: tuple[torch.dtype, ...], n: int, or_one: bool = False) -> torch.Tensor:
+    check_tensor(name, scale, dtypes)
+    if scale.shape not in ((n,), (1, n)) and not (or_one and scale.numel() == 1):
+        raise ValueError(f"{name} must have shape {'[1], ' * or_one}[{n}] or [1, {n}], got {list(scale.shape)}")
+    return scale.flatten()
+
+
+def _unpacked(scale: torch.Tensor) -> torch.Tensor:
+    """A packed scale's low 32 bits are an fp32. This is a view, so it costs no launch."""
+    return scale[:, None].view(torch.float32)[:, 0] if scale.dtype in _PACKED else scale
+
+
+def _refuse(belongs_to: str, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{name} is only for {belongs_to}; leave it out")
