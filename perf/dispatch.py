@@ -149,7 +149,7 @@ def leg(name: str, shape: Shape, world: int, setting: Setting) -> Trial:
         _check_sum(worker.combine(mine.weights), mine, shape)
 
     def free_inboxes() -> None:
-        torch._foreach_zero_([rank._ready[0] for rank in ranks[half:]])
+        torch._foreach_zero_([rank._lookout.ready[0] for rank in ranks[half:]])
 
     def dispatch() -> None:
         worker._in_flight[0] = None
@@ -157,7 +157,7 @@ def leg(name: str, shape: Shape, world: int, setting: Setting) -> Trial:
         worker.dispatch(mine.x, mine.ids)
 
     def receive() -> ExpertBatch:
-        server._ready.fill_(1)
+        server._lookout.ready.fill_(1)
         return server.receive(count)
 
     def combine() -> torch.Tensor:
@@ -172,7 +172,7 @@ def leg(name: str, shape: Shape, world: int, setting: Setting) -> Trial:
         return Trial(dispatch, lambda _: _check_batch(receive(), server, shape), peers, {"flags": free_inboxes}, moved)
     if name == "receive":
         moved = (count + int((destinations == 0).any(2).sum())) * row_bytes
-        parts = {"flags": lambda: server._ready.fill_(1)}
+        parts = {"flags": lambda: server._lookout.ready.fill_(1)}
         return Trial(receive, lambda result: _check_batch(result, server, shape), peers, parts, moved)
     if name == "reply":
         moved = 4 * count * shape.hidden

@@ -12,7 +12,9 @@ import torch.distributed as dist
 import triton_ascend_port as tap
 from tests.dispatch.rig import SIZES, expected, serve, tokens_of, window_bytes
 from tests.support.ranks import run_ranks, settle
-from triton_ascend_port.runtime import interleaved
+from triton_ascend_port.reference import dispatch as reference
+from triton_ascend_port.runtime import interleaved, launch
+from triton_ascend_port.runtime.launcher import diverted
 from triton_ascend_port.symmetric import host_barrier
 
 pytestmark = pytest.mark.ranks
@@ -113,3 +115,44 @@ def killed_server(rank, world, device):
 
 def test_a_killed_ffn_rank_is_named(device):
     run_ranks(killed_server, 2, device, may_die=[1])
+
+
+def killed_worker(rank, world, device):
+    with tap.TokenExchange(None, [0, 1], [2], device=device, **SIZES) as exchange:
+        if rank == 0:
+            exchange.close()  # which makes the exit that follows no fault
+        if rank < 2:
+            time.sleep(0.5 * rank)
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(tap.CommunicationError, match="attention rank 1 exited without closing"):
+            exchange.wait_for_work()
+
+
+def test_an_idle_ffn_rank_notices_a_killed_worker(device):
+    run_ranks(killed_worker, 3, device, may_die=[0, 1])
+
+
+def replays(rank, world, device):
+    """As a graph does: the launches of one call, with their host arguments frozen, over inputs that change."""
+    static, recorded = tokens_of(0, 3, device), []
+    with tap.TokenExchange(None, [0], [1], device=device, **SIZES) as exchange:
+        with diverted(lambda *launched: recorded.append(launched)):
+            if rank == 0:
+                exchange.dispatch(static.x, static.ids)
+                y = exchange.combine(static.weights)
+            else:
+                batch = exchange.receive()
+                exchange.reply(batch.rows, batch)
+        for seed in range(5):
+            torch._foreach_copy_(list(static), list(tokens_of(seed, 3, device)))
+            time.sleep(0.1 * (rank == seed % 2))
+            for kernel, grid, args, options in recorded:
+                launch(kernel, grid, device, *args, **options)
+            if rank == 0:
+                settle(device)
+                assert torch.equal(y, reference.combine(static.x[:, None].expand(-1, 3, -1), static.weights))
+        settle(device)
+
+
+def test_no_replay_is_satisfied_by_the_last_ones_flags(device):
+    run_ranks(replays, 2, device)

@@ -93,7 +93,7 @@ def batch_rows(
     launch(
         _sort_kernel, (cdiv(keys.experts + 1, owned),), device,
         peers, window.room, status_word(device), receiver, out.offsets, out.origins, out.layer,
-        stride, max_rows, micro_batch, layout, rule, keys, workers, scan, owned, num_warps=8,
+        stride, max_rows, micro_batch, layout, rule, keys, workers, scan, owned, num_warps=8, maxnreg=160,
     )  # fmt: skip
     launch(
         _gather_kernel, (min(max(max_rows, 1), plan.programs),), device,

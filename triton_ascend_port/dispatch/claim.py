@@ -7,7 +7,6 @@ goes first, and the other eligible messages form a backlog that is served before
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
@@ -49,13 +48,6 @@ def claim_rule(layout: InboxLayout, group: int, first_rank: int = 0) -> ClaimRul
 def claim_messages(window: Window, layout: InboxLayout, receiver: Receiver, rule: ClaimRule) -> None:
     """Make a claim for a later `batch_rows`, which otherwise makes its own."""
     launch(_claim_kernel, (1,), window.device, window.buffer.peers(), receiver, layout, rule, num_warps=1)
-
-
-def claimable(ready: torch.Tensor, backlog: torch.Tensor, group: int) -> bool:
-    """On the host: whether a claim would return at once, given `[workers, micro_batches]` of each."""
-    ready = ready.unflatten(0, (-1, group))
-    whole = (ready != 0).all(1) & (ready & ~CLOSED.value != 0).any(1)
-    return bool(whole.any() or backlog.any())
 
 
 @triton.jit

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -17,9 +16,10 @@ from ..symmetric.device import NOTES
 from ..symmetric.group import resolve_timeout
 from ..symmetric.memory import Rendezvous
 from .batch import Keys, batch_rows
-from .claim import Receiver, claim_rule, claimable
+from .claim import Receiver, claim_rule
 from .combine import combine_rows
-from .layout import CLOSED, MAX_SLOTS, MAX_WORKERS, inbox_layout, least_pitch, return_layout
+from .idling import Lookout, this_process
+from .layout import MAX_SLOTS, MAX_WORKERS, inbox_layout, least_pitch, return_layout
 from .placement import Placement, even_table
 from .reply import Origins, return_rows
 from .send import Sender, SendOptions, announce_closing, send_tokens
@@ -137,7 +137,8 @@ class TokenExchange:
             self._window = Window(SymmetricBuffer(nbytes, group, device=device, timeout=timeout), check_slots)
         self.device = self._window.device
         self._turns = [Turn(self.device, f"micro-batch {nth}") for nth in range(self.micro_batches)]
-        meeting.together(self._set_up)
+        processes = meeting.together(this_process)
+        meeting.together(lambda: self._set_up(processes))
 
     def dispatch(
         self,
@@ -159,7 +160,7 @@ class TokenExchange:
         """
         micro_batch = self._attention_call("dispatch", micro_batch)
         self._window.check_tensor("x", x, (self.dtype,), ("tokens", self.hidden))
-        if (tokens := len(x)) > self.capacity:
+        if (tokens := x.shape[0]) > self.capacity:
             raise ValueError(f"x has {tokens} tokens, but this exchange was made with a capacity of {self.capacity}")
         self._window.check_tensor("expert_ids", expert_ids, INDICES, (tokens, self.top_k))
         if active is not None:
@@ -212,21 +213,14 @@ class TokenExchange:
         """Block the host until `receive` would not wait, and return True; or until all workers have closed, and False.
 
         It consumes nothing, and idling is no fault. With a `timeout`, it raises `TimeoutError` after that many
-        seconds, and may be called again. It synchronises with this rank's earlier calls, so keep it out of graphs.
+        seconds, and may be called again. A worker that exits without closing is a `CommunicationError`. It
+        synchronises with this rank's earlier calls, so keep it out of graphs.
         """
         self._ffn_call("wait_for_work")
-        limit, start = float("inf") if timeout is None else resolve_timeout(timeout), time.monotonic()
+        limit = float("inf") if timeout is None else resolve_timeout(timeout)
         with self._all_turns():
-            backlog = self._backlog.cpu()
-        while not claimable(ready := self._ready_words(), backlog, self._rule.group):
-            self._window.buffer.poll()
-            if (ready == CLOSED.value).all():
-                return False
-            if (waited := time.monotonic() - start) > limit:
-                raise TimeoutError(f"no work arrived in {limit:g} s")
-            time.sleep(min(waited / 100, 0.002))  # idling delays the next round by at most a hundredth of itself
-        self._window.buffer.poll()
-        return True
+            backlog = bool(self._backlog.cpu().any())
+        return self._lookout.wait(backlog, limit)
 
     def receive(self, max_rows: int | None = None, *, micro_batch: int | None = None) -> ExpertBatch:
         """Wait for messages, and return the rows of one layer, sorted by local expert.
@@ -271,7 +265,8 @@ class TokenExchange:
         if self.worker is not None and not buffer.closed:
             with contextlib.suppress(CommunicationError), self._all_turns():
                 announce_closing(self._window, self._inbox, self._ffn_ranks, self.worker)
-        self._ready = torch.empty(0)  # a view, which would keep the window mapped
+        if self._serves:
+            del self._lookout  # its view would keep the window mapped
         if self._owns_buffer:
             buffer.close()
 
@@ -290,7 +285,7 @@ class TokenExchange:
             window.require(rank, self._inbox.nbytes, "FFN")
         return window
 
-    def _set_up(self) -> None:
+    def _set_up(self, processes: list) -> None:
         window, inbox, buffer = self._window, self._inbox, self._window.buffer
         if self.worker is not None:
             buffer.local[: 2 * self._returns.data_at].zero_()
@@ -304,7 +299,6 @@ class TokenExchange:
                     announce_closing(window, inbox, self._ffn_ranks, self.worker)
         elif self._serves:
             info = buffer.local[: 4 * inbox.workers * self.micro_batches * inbox.record].view(torch.int32).zero_()
-            self._ready = info.view(inbox.workers, self.micro_batches, inbox.record)[..., 0]
             notes = buffer.control(buffer.rank)[NOTES.value :].view(torch.int16)
             notes[: inbox.workers] = window.tensor([rank + 1 for rank in self.attention_ranks], torch.int16)
             self._worker_ranks = window.tensor(self.attention_ranks)
@@ -315,11 +309,8 @@ class TokenExchange:
             self._rule = claim_rule(inbox, inbox.workers if self._options.synchronous else 1)
             self._keys = Keys(self.local_experts.shape[-1], 0, upstream=False)
             self._most_rows, self._replying = inbox.workers * self.capacity * inbox.slots, threading.Lock()
-            if self.device.type == "cuda":
-                self._ready_words()  # loads the kernel that it uses
-
-    def _ready_words(self) -> torch.Tensor:
-        return self._ready.to("cpu", copy=True)
+            ready = info.view(inbox.workers, self.micro_batches, inbox.record)[..., 0]
+            self._lookout = Lookout(buffer, ready, self._rule.group, {r: processes[r] for r in self.attention_ranks})
 
     @contextlib.contextmanager
     def _all_turns(self) -> Iterator[None]:

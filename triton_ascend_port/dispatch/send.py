@@ -71,11 +71,13 @@ def send_tokens(
 ) -> None:
     """Send `x` `[tokens, hidden]`. `table` and `smoothing` have a leading axis of layers, or serve them all."""
     device, (tokens, hidden) = window.device, x.shape
-    plan = plan_rows(hidden, device, warps_per_sm=16)
+    plan, servers = plan_rows(hidden, device, warps_per_sm=16), ffn_ranks.shape[0]
     span = layout.capacity if options.upstream else tokens
     # With few tokens, several programs share one token's slots.
-    splits = max(min(plan.programs // max(span, 1), layout.slots if options.upstream else len(ffn_ranks)), 1)
-    layers = min((len(each) for each in (table, smoothing) if each is not None and each.ndim == 3), default=2**31 - 1)
+    splits = max(min(plan.programs // max(span, 1), layout.slots if options.upstream else servers), 1)
+    layers = table.shape[0] if table.ndim == 3 else 2**31 - 1
+    if smoothing is not None and smoothing.ndim == 3:
+        layers = min(layers, smoothing.shape[0])
     launch(
         _send_kernel,
         (min(max(span * splits, 1), plan.programs),),
@@ -99,10 +101,10 @@ def send_tokens(
         splits,
         layout,
         options,
-        _Sizes(hidden, expert_ids.shape[1], len(ffn_ranks), (table.shape[-1] - 1) // 2),
+        _Sizes(hidden, expert_ids.shape[1], servers, (table.shape[-1] - 1) // 2),
         plan.block,
         next_power_of_2(layout.slots),
-        next_power_of_2(len(ffn_ranks) + 1),  # one lane watches for a fault
+        next_power_of_2(servers + 1),  # one lane watches for a fault
         num_warps=plan.warps,
     )
 
@@ -177,8 +179,9 @@ def _send_kernel(
         columns = tl.arange(0, BLOCK).to(tl.int64)
         row = tl.load(x.start + token * x.strides[0] + columns * x.strides[1], live & (columns < SIZES.hidden), 0.0)
         wanted = live & (slot < INBOX.slots)
+        leads = item % splits == 0
         expert, rank, local, routed = _route(
-            status, table, expert_ids, token, worker, layer, wanted & known_layer, ranks, is_ffn, OPTIONS, SIZES
+            status, leads, table, expert_ids, token, worker, layer, wanted & known_layer, ranks, is_ffn, OPTIONS, SIZES
         )
         if item == program:  # only now, so that the loads above overlap this trip across the link
             watched = tl.where(is_ffn, records, fault_flag(peers))
@@ -192,7 +195,7 @@ def _send_kernel(
                 peers, row, smoothing, layer, expert, rank, routed & (holder == slot), item % splits, splits,
                 (message * INBOX.capacity + token) * INBOX.slots, INBOX, OPTIONS, SIZES,
             )  # fmt: skip
-            if (item % splits == 0) & (token < span):
+            if leads & (token < span):
                 mine = (ranks[:, None] == rank[None, :]) & is_ffn[:, None]
                 entries = tl.where(mine, (local | (slot - holder) << EXPERT_BITS)[None, :], EMPTY)
                 at = 2 + token * INBOX.slots + slot
@@ -221,6 +224,7 @@ def _send_kernel(
         if OPTIONS.synchronous:
             signal(records, INBOX.capacity + 1 - span, is_ffn)
         else:
+            tl.debug_barrier()  # a lone program has not left, and reads here what its other threads stored
             signal(records, INBOX.capacity + 1 - span, tl.load(reached, is_ffn, 0) != 0)
             tl.store(reached, 0, is_ffn)
 
@@ -228,6 +232,7 @@ def _send_kernel(
 @triton.jit
 def _route(
     status: tl.tensor,
+    reports: tl.tensor,
     table: Strided,
     expert_ids: Strided,
     token: tl.tensor,
@@ -255,8 +260,8 @@ def _route(
     listed = tl.max(((rank[:, None] == ranks[None, :]) & is_ffn[None, :]).to(tl.int32), 1) != 0
     routed = placed & listed & (local >> EXPERT_BITS == 0)
 
-    report(status, _BAD_EXPERT, token, given, wanted & ~known)
-    report(status, _BAD_TABLE, token, expert, known & ~routed)
+    report(status, _BAD_EXPERT, token, given, reports & wanted & ~known)
+    report(status, _BAD_TABLE, token, expert, reports & known & ~routed)
     return expert, tl.where(routed, rank, -1), local, routed
 
 

@@ -92,16 +92,16 @@ def npu_attention_to_ffn(
     first = check_int("ffn_start_rank_id", ffn_start_rank_id, 0, workers)
     end = first + world_size - workers
     if first <= rank < end:
-        raise ValueError(f"ffn_start_rank_id={first} makes this rank, {rank}, one of the {end - first} FFN ranks")
+        raise ValueError(f"ffn_start_rank_id={first} makes this rank, {rank}, an FFN rank")
     layout = inbox_layout(workers, micro_batches, capacity, slots, pitch, 1 if int8 else 2)
     for peer in range(first, end):
         window.require(peer, layout.nbytes, "FFN")
     window.require(rank, return_layout(micro_batches, capacity, slots, 0).nbytes, "attention")
 
+    sender, options = opened.sender(micro_batches, capacity, slots), SendOptions(experts, int8, synchronous, True)
     send_tokens(
-        window, layout, opened.sender(micro_batches, capacity, slots), SendOptions(experts, int8, synchronous, True),
-        opened.ranks[first:end], expert_rank_table, x[0], expert_ids[0], None if active_mask is None else active_mask[0],
-        scales, session_id, micro_batch_id, layer_id,
+        window, layout, sender, options, opened.ranks[first:end], expert_rank_table, x[0], expert_ids[0],
+        None if active_mask is None else active_mask[0], scales, session_id, micro_batch_id, layer_id,
     )  # fmt: skip
     window.buffer.check()
     raise_reported(window.device)

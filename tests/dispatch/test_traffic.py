@@ -1,0 +1,46 @@
+"""The bytes that cross between ranks are the rows, the flags and the ids."""
+
+import pytest
+import torch
+
+from tests.dispatch.rig import exchanges, tokens_of, window_bytes
+from tests.support.traffic import count_traffic
+from triton_ascend_port.reference import dispatch as reference
+
+pytestmark = pytest.mark.interpreter
+
+TOKENS, SLOTS, HIDDEN = 5, 5, 48
+
+
+@pytest.mark.parametrize(("int8", "smoothed"), [(False, False), (True, False), (True, True)])
+def test_each_leg_moves_only_what_it_must(int8, smoothed, device):
+    with exchanges([0], [1, 2], device, int8=int8, top_k=4, capacity=64) as ([worker], servers):
+        tokens = tokens_of(0, TOKENS, device, top_k=4)
+        ranks = reference.with_shared(tokens.ids, 6, 1) // 3 % 2  # worker 0 uses the first replica of the shared one
+        row = HIDDEN + 4 if int8 else 2 * HIDDEN
+        with count_traffic() as out:
+            worker.dispatch(tokens.x, tokens.ids, smoothing=torch.ones(7, HIDDEN) if smoothed else None)
+        for nth, server in enumerate(servers):
+            window, slots = window_bytes(server), ranks == nth
+            copies = int(slots.sum() if smoothed else slots.any(1).sum())
+            assert out.stored(window) == copies * row + 4 * TOKENS * SLOTS + 4  # rows, entries, the layer
+            assert out.loaded(window) == 0
+            assert out.atomic(window) <= 4 * (2 * TOKENS + 1)  # each program looks at `ready`, and one sets it
+
+            with count_traffic() as batching:
+                batch = server.receive()
+            assert batching.stored(batch.rows) == int(slots.sum()) * HIDDEN * (1 if int8 else 2)
+            with count_traffic() as back:
+                server.reply(torch.ones(batch.rows.shape).bfloat16(), batch)
+            home = window_bytes(worker)
+            assert (back.stored(home), back.atomic(home)) == (int(slots.sum()) * 2 * HIDDEN, int(slots.sum()) * 4)
+        with count_traffic() as summing:
+            worker.combine(tokens.weights)
+        assert summing.loaded(home) == TOKENS * SLOTS * 2 * HIDDEN
+        assert [len(each.kernels) for each in (out, batching, back, summing)] == [1, 2, 1, 1]
+
+
+def test_the_windows_are_the_layout_and_no_more(device):
+    with exchanges([0, 1], [2], device, micro_batches=2) as ((worker, _), [server]):
+        assert len(window_bytes(worker)) == 512 + 2 * 8 * 3 * 2 * HIDDEN
+        assert len(window_bytes(server)) == 512 + 2 * 2 * 8 * 3 * 2 * HIDDEN
