@@ -222,6 +222,14 @@ def test_a_truncated_file_is_named(folder, file, keep, message):
         hf.load_sparse_model(folder)
 
 
+@pytest.mark.parametrize(("field", "value"), [("model_type", "lama"), ("hidden_act", "SILU"), ("vocab_size", "many")])
+def test_a_config_that_transformers_rejects_is_named(folder, field, value):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {field: value}))
+    with pytest.raises(ValueError, match=f"(?s)config.json: .*{value}"):
+        hf.load_sparse_model(folder)
+
+
 def test_a_folder_with_no_sparse_model_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"folder that holds config\.json"):
         hf.load_sparse_model(tmp_path)

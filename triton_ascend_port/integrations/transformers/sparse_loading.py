@@ -43,14 +43,8 @@ def load_sparse_model(
     fields = read_json(folder / "config.json")
     with blaming(folder / "config.json"):
         quantization = parse(fields.pop("quantization_config", None))
-        if fields.get("model_type") not in transformers.CONFIG_MAPPING:
-            raise ValueError(f"model_type is {fields.get('model_type')!r}, which transformers does not know")
-        config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+        model = _blank_model(fields, dtype, attn_implementation)
     checkpoint = Checkpoint(folder, torch.device(device))
-    with _parameters_on_meta():
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=dtype or config.dtype, attn_implementation=attn_implementation
-        )
 
     for name, module in list(model.named_modules()):
         scheme = quantization.scheme_of(name, module)
@@ -67,6 +61,21 @@ def load_sparse_model(
         model.generation_config = transformers.GenerationConfig.from_dict(read_json(folder / "generation_config.json"))
     model.config.name_or_path = model.name_or_path = str(folder)
     return model.to(device).eval()
+
+
+def _blank_model(fields: dict[str, Any], dtype: torch.dtype | None, attn_implementation: str | None) -> Any:
+    import transformers
+
+    if fields.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise ValueError(f"model_type is {fields.get('model_type')!r}, which transformers does not know")
+    try:
+        config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+        with _parameters_on_meta():
+            return transformers.AutoModelForCausalLM.from_config(
+                config, dtype=dtype or config.dtype, attn_implementation=attn_implementation
+            )
+    except Exception as error:  # a bad field surfaces as whatever its first use raises
+        raise ValueError(f"transformers cannot build this model: {type(error).__name__}: {error}") from error
 
 
 @contextlib.contextmanager
