@@ -14,6 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..gemm.order import locate_tile
+from . import ptx
 from .output import Output, store_tile
 from .split_k import combine
 
@@ -94,6 +95,27 @@ def untangle(sums: gl.tensor, K_WARPS: gl.constexpr) -> gl.tensor:
     # K warp, row warp, g, t, strip, fragment, octet, h, c
     sums = sums.reshape([K_WARPS, ROW_WARPS, 8, 4, STRIPS, 2, OCTETS, 2, 2])
     return sums.permute(0, 6, 3, 8, 1, 4, 2, 5, 7).reshape([K_WARPS, 8 * OCTETS, 32 * STRIPS * ROW_WARPS])
+
+
+@gluon.jit
+def _prefetch_part(
+    vector: gl.tensor | None, stride: gl.tensor, first: gl.tensor, end: gl.tensor, SIZE: gl.constexpr
+) -> None:
+    if vector is not None:
+        THREADS: gl.constexpr = 32 * gl.num_warps()
+        index = gl.arange(0, THREADS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])) * SIZE // THREADS
+        ptx.prefetch(vector + gl.minimum(first + index, end - 1).to(gl.int64) * stride)
+
+
+@gluon.jit
+def prefetch_vectors(
+    work: Work, out: Output, m: gl.tensor, n: gl.tensor, TOKENS: gl.constexpr, ROWS: gl.constexpr
+) -> None:
+    """Bring a tile's scales and bias into L2, or it would end with a trip to memory that nothing hides."""
+    _prefetch_part(out.x_scale, out.x_scale_stride, work.first_token, m, TOKENS)
+    _prefetch_part(out.w_scale, out.w_scale_stride, work.first_row, n, ROWS)
+    _prefetch_part(out.bias, out.bias_stride, work.first_row, n, ROWS)
+    _prefetch_part(out.offset, out.offset_stride, work.first_row, n, ROWS)
 
 
 @gluon.jit

@@ -8,7 +8,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from . import ptx
-from .fragments import accumulating, along, finish_tile, locate_work, operand_layout, registers, untangle
+from .fragments import (
+    accumulating,
+    along,
+    finish_tile,
+    locate_work,
+    operand_layout,
+    prefetch_vectors,
+    registers,
+    untangle,
+)
 from .output import Output
 from .packing import BLOCK_BYTES, BLOCK_WORDS, EMPTY_POSITIONS, STEP, STRIP, VALUE_WORDS
 from .split_k import peek
@@ -105,6 +114,7 @@ def sparse_mma(
     sums = gl.zeros([32 * WARPS, 2 * STRIPS, TOKENS // 8, 4], gl.int32, operand_layout(WARPS))
     # Loads cross the loop's back edge, or ptxas would save registers by issuing half of them after the first MMAs.
     kept, where, tokens = _load_step(values, positions, activations, my_step * STEP, column, end, EVICTION)
+    prefetch_vectors(work, out, m, n, TOKENS, ROWS)
     for _ in range(work.first_step, work.end_step, K_WARPS):
         for half in gl.static_range(2):
             operands = [sums, kept[half], tokens[half], _by_fragment(where)]

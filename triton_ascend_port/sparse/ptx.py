@@ -1,4 +1,4 @@
-"""Hopper's asynchronous copies and barriers, on raw shared-memory addresses.
+"""Prefetches, and Hopper's asynchronous copies and barriers on raw shared-memory addresses.
 
 Gluon's own versions keep their addresses to themselves, and `wgmma.sp` exists only as inline PTX, which needs them.
 Every function here is called by whole warps.
@@ -128,3 +128,9 @@ def prefetch_bytes(source: gl.tensor, size: gl.tensor) -> None:
         is_pure=False,
         pack=4,
     )
+
+
+@gluon.jit
+def prefetch(pointers: gl.tensor) -> None:
+    """Into L2, one address for each thread."""
+    _run("prefetch.global.L2 [$1];", "l", (pointers.to(gl.int64),))

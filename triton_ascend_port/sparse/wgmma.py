@@ -10,7 +10,16 @@ from triton.experimental.gluon import language as gl
 
 from ..runtime.gluon import close_arena, open_arena, tensor_map_address
 from . import ptx
-from .fragments import accumulating, along, finish_tile, locate_work, operand_layout, registers, untangle
+from .fragments import (
+    accumulating,
+    along,
+    finish_tile,
+    locate_work,
+    operand_layout,
+    prefetch_vectors,
+    registers,
+    untangle,
+)
 from .output import Output
 from .packing import BLOCK_BYTES, BLOCK_WORDS, STEP, STRIP
 from .split_k import peek
@@ -72,6 +81,7 @@ def _load(
     ring: gl.tensor,
     barriers: gl.tensor,
     packed: gl.tensor,
+    out: Output,
     m: gl.tensor,
     n: gl.tensor,
     steps: gl.tensor,
@@ -99,6 +109,7 @@ def _load(
                 ptx.copy_bytes(target + TOKENS * STEP + warp * BLOCK_BYTES, source, BLOCK_BYTES, full, policy)
             ptx.copy_tile(target, tensor_map, work.first_token, step * STEP, full)
             stage, parity = _next_stage(stage, parity, STAGES)
+        prefetch_vectors(work, out, m, n, TOKENS, ROWS)  # a ring's length ahead of the epilogue
 
 
 @gluon.jit
@@ -171,7 +182,7 @@ def sparse_wgmma(
     gl.warp_specialize(  # starts with a barrier over all warps
         [
             (_multiply, (ring, barriers, out, m, n, steps, workspace, splits, mark, items, TOKENS, ROWS, STAGES)),
-            (_load, (ring, barriers, packed, m, n, steps, splits, items, TOKENS, ROWS, STAGES)),
+            (_load, (ring, barriers, packed, out, m, n, steps, splits, items, TOKENS, ROWS, STAGES)),
         ],
         [1],
         [24],  # the loader works in uniform registers, which leaves 240 for each multiplying thread
