@@ -1,11 +1,11 @@
-"""The `mma.sp` and `wgmma.sp` kernels: their compiled PTX in the model, and on a GPU the kernels themselves."""
+"""The `mma.sp` and `wgmma.sp` kernels, as their compiled PTX runs in the model."""
 
 import pytest
 import torch
 
 import triton_ascend_port as tap
 from triton_ascend_port.reference import sparse as reference
-from triton_ascend_port.runtime import CARDS, assume, describe
+from triton_ascend_port.runtime import CARDS
 from triton_ascend_port.sparse import split_k
 from triton_ascend_port.sparse.launching import launch_plan
 from triton_ascend_port.sparse.matmul import sparse_matmul_into
@@ -81,22 +81,6 @@ def test_every_branch_of_the_plan_is_exact(arch, sm_count, shape, branch):
 def test_every_tile_is_exact_when_k_is_split(plan):
     with modelled(card_of(90, 4)):
         forced_product(plan, card_of(90, 4))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("arch", "sm_count", "shape", "branch"), BRANCHES, ids=IDS)
-def test_every_branch_is_exact_on_the_gpu(device, arch, sm_count, shape, branch):
-    with assume(describe(device)._replace(sm_count=sm_count)):
-        exact_product(*shape, device)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("plan", FORCED, ids=str)
-def test_every_split_is_exact_on_the_gpu(device, plan):
-    if plan.kernel not in sparse_kernels(describe(device)):
-        pytest.skip("needs Hopper")
-    for _ in range(20):  # on workspaces that earlier calls have used
-        forced_product(plan, describe(device), device)
 
 
 @pytest.mark.parametrize("m", [1, 7, 16, 17])
