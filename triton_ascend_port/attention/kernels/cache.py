@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ...runtime import message_code, report
 from .arguments import Cache, Format, Pages, View
-from .widen import widen
+from .widen import as_operand, widen
 
 _BAD_PAGE = message_code("page_table[{index}] names page {value}, which the cache does not have")
 _CHECK_BLOCK = tl.constexpr(256)
@@ -94,7 +94,7 @@ def load_block(cache: Cache, source: Source, slots: Slots, DTYPE: tl.constexpr) 
     pieces: tl.tuple = ()
     for piece in tl.static_range(cache.format.PIECES):
         if cache.format.PACKING == "none":
-            pieces += (words.to(DTYPE),)
+            pieces += (as_operand(words, DTYPE),)
         else:
             pieces += (widen(words, cache.format.PACKING, piece, DTYPE),)
     return pieces

@@ -16,6 +16,7 @@ from .arguments import Band, Cache, KeysAndValues, LengthTables, Query, Scoring,
 from .cache import Slots, Source, channel_factors, load_block, token_factors
 from .rows import KEYLESS, Rows, Sight, row_pointers
 from .sequences import Sequence
+from .widen import as_operand
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -52,7 +53,8 @@ def load_queries(query: Query, kv: KeysAndValues, scoring: Scoring, rows: Rows, 
         factor *= tl.load(row_pointers(query.scale, rows), mask=rows.kind >= KEYLESS, other=0.0).to(tl.float32)[:, None]
     rope, rope_factor, shift = 0.0, factor, 0.0
     if query.rope is not None:
-        rope = _load_rows(query.rope, rows, tl.arange(0, kv.rope.format.BLOCK), kv.rope.format.WORDS).to(SPEC.DTYPE)
+        rope = _load_rows(query.rope, rows, tl.arange(0, kv.rope.format.BLOCK), kv.rope.format.WORDS)
+        rope = as_operand(rope, SPEC.DTYPE)
 
     if kv.key.format.SCALES == "head":
         factor *= tl.load(kv.key.scale.data + head * kv.key.scale.strides[2]).to(tl.float32)
@@ -65,7 +67,7 @@ def load_queries(query: Query, kv: KeysAndValues, scoring: Scoring, rows: Rows, 
     pieces: tl.tuple = ()
     for piece in tl.static_range(PIECES):
         channels = tl.arange(0, kv.key.format.BLOCK) * PIECES + piece
-        q = _load_rows(query.main, rows, channels, DIM).to(SPEC.DTYPE)
+        q = as_operand(_load_rows(query.main, rows, channels, DIM), SPEC.DTYPE)
         if kv.key.format.SCALES == "channel":
             q = (q * (channel_factors(kv.key.scale, head, channels, DIM) / peak)).to(SPEC.DTYPE)
         if kv.key.offset is not None:

@@ -48,3 +48,11 @@ def _field(words: tl.tensor, PACKING: tl.constexpr, PIECE: tl.constexpr, DTYPE: 
 def widen(words: tl.tensor, PACKING: tl.constexpr, PIECE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     ptx: tl.constexpr = widening_ptx(PACKING, PIECE, DTYPE.is_bf16())
     return tl.inline_asm_elementwise(ptx, "=r,r", [words], DTYPE.value, is_pure=True, pack=2)
+
+
+@triton.jit
+def as_operand(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Convert element by element, what cannot be read as words."""
+    if x.dtype.is_fp8():
+        x = x.to(tl.float16).to(tl.float32)  # Triton's direct way to bf16 needs sm_90
+    return x.to(DTYPE)
