@@ -1,11 +1,13 @@
 """The bytes that cross between ranks are the rows, the flags and the ids."""
 
+import numpy as np
 import pytest
 import torch
 
 from tests.dispatch.rig import exchanges, tokens_of, window_bytes
 from tests.support.traffic import count_traffic
 from triton_ascend_port.reference import dispatch as reference
+from triton_ascend_port.runtime.interpreter import Executor, executed_by
 
 pytestmark = pytest.mark.interpreter
 
@@ -44,3 +46,28 @@ def test_the_windows_are_the_layout_and_no_more(device):
     with exchanges([0, 1], [2], device, micro_batches=2) as ((worker, _), [server]):
         assert len(window_bytes(worker)) == 512 + 2 * 8 * 3 * 2 * HIDDEN
         assert len(window_bytes(server)) == 512 + 2 * 2 * 8 * 3 * 2 * HIDDEN
+
+
+class Timeline(Executor):
+    def __init__(self):
+        self.accesses = []
+
+    def access(self, kind, pointers, mask):
+        self.accesses.append(
+            (kind, pointers.data[np.broadcast_to(True if mask is None else mask, pointers.data.shape)])
+        )
+
+    def times(self, wanted, tensor):
+        start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+        hits = ((kind, ((at >= start) & (at < end)).any()) for kind, at in self.accesses)
+        return [time for time, (kind, hit) in enumerate(hits) if kind == wanted and hit]
+
+
+def test_an_inbox_is_freed_once_and_after_its_last_row_is_read(device):
+    with exchanges([0], [1], device) as ([worker], [server]):
+        worker.dispatch(*tokens_of(0, 3, device)[:2])
+        with executed_by(timeline := Timeline()):
+            server.receive()
+        window = window_bytes(server)
+        _claimed, freed = timeline.times("atomic", window[:4])
+        assert freed > max(timeline.times("load", window))

@@ -106,6 +106,7 @@ def send_tokens(
         next_power_of_2(layout.slots),
         next_power_of_2(servers + 1),  # one lane watches for a fault
         num_warps=plan.warps,
+        maxnreg=128,  # what 16 warps may use; left alone, ptxas spills to stay under 80
     )
 
 
