@@ -245,9 +245,12 @@ def _store_on_all(
 ) -> None:
     at = start + rows.at[:, None] * pitch + cols.at[None, :]
     mask = rows.inside[:, None] & cols.inside[None, :]
-    # Unrolled, the peers' addresses load together. Each rank starts with its neighbour, so that no link is everyone's.
-    for step in tl.range(1, call.peers.WORLD + 1, loop_unroll_factor=min(call.peers.WORLD, 8)):
-        tl.store(round_data(call, now, tile.dtype, (now.rank + step) % call.peers.WORLD) + at, tile, mask)
+    # All addresses first, or each load would wait behind a store. Ranks start at their neighbours, to spread the load.
+    targets = (round_data(call, now, tile.dtype, (now.rank + 1) % call.peers.WORLD),)
+    for step in tl.static_range(1, call.peers.WORLD):
+        targets += (round_data(call, now, tile.dtype, (now.rank + 1 + step) % call.peers.WORLD),)  # type: ignore
+    for step in tl.static_range(call.peers.WORLD):
+        tl.store(targets[step] + at, tile, mask)
 
 
 @triton.jit

@@ -66,7 +66,7 @@ def as_boxes(product: Product, plan: TilePlan, rows: int, layers: int = 1, layer
     x, w = product.x, product.w
     if not (plan.boxed and rows and product.n and product.k and _is_aligned(x) and _is_aligned(w)):
         return None, None
-    x_strides = [layer_stride or x.row_stride, x.row_stride, 1]
+    x_strides = [layer_stride or rows * x.row_stride, x.row_stride, 1]
     return (
         TensorDescriptor(x.data, [layers, rows, product.k], x_strides, [1, plan.block_m, plan.block_k]),
         TensorDescriptor(w.data, [product.n, product.k], [w.row_stride, 1], [plan.block_n, plan.block_k]),

@@ -156,22 +156,14 @@ def wait_credited(
     A sender may be late only because it waits for another rank. So that the wait nearest the cause is the one to name
     it, this one lasts a second longer than the handshake for each of the `HOPS` that its data makes.
     """
-    arrived = wait_all(
-        Peers(
-            call.peers.control,
-            call.peers.table,
-            call.peers.host_fault,
-            call.peers.timeout + HOPS,
-            call.peers.WORLD,
-            call.peers.LANES,
-        ),
-        tallies,
-        _weighted(now, totals),
-        mask,
-        senders,
-        AWAITED,
-    )
-    return _uniform(arrived.to(tl.int32)) != 0
+    # A turn of the bounded spin is two round trips to memory. Most waits are short, so the first polls take one.
+    arrived, polls = tl.full((), False, tl.int1), _quick_polls()
+    while ~arrived & (polls > 0):
+        arrived, polls = credited(now, tallies, totals, mask), polls - 1
+    if not arrived:
+        ended = wait_all(_patient(call.peers, HOPS), tallies, _weighted(now, totals), mask, senders, AWAITED)
+        arrived = _uniform(ended.to(tl.int32)) != 0
+    return arrived
 
 
 @triton.jit
@@ -218,6 +210,17 @@ def end_round(call: Call, now: Round) -> tl.tensor:
 def _uniform(scalar: tl.tensor) -> tl.tensor:
     """Shows ptxas that a warp agrees on an int32, so that code which branches on it keeps the uniform registers."""
     return tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [scalar], tl.int32, False, 1)
+
+
+@interpreted_as(lambda: tl.full((), 1, tl.int32))  # there a quick poll only keeps the sender off the core
+@triton.jit
+def _quick_polls() -> tl.tensor:
+    return tl.full((), 64, tl.int32)
+
+
+@triton.jit
+def _patient(peers: Peers, SECONDS: tl.constexpr) -> Peers:
+    return Peers(peers.control, peers.table, peers.host_fault, peers.timeout + SECONDS, peers.WORLD, peers.LANES)
 
 
 @triton.jit
