@@ -160,3 +160,15 @@ def test_a_call_that_one_rank_refuses_is_not_mixed_with_the_next():
 def test_bad_options(make):
     with pytest.raises(ValueError, match="must be"):
         make()
+
+
+def test_data_from_another_call_is_never_read_however_late_the_handshake_is(monkeypatch):
+    monkeypatch.setattr("triton_ascend_port.collectives.reduce_kernel.handshake", lambda call, now: None)
+
+    def main(group):
+        tap.prepare(group, device="cpu")
+        with pytest.raises(tap.PeerTimeoutError):
+            tap.all_reduce(ones(8, dtype=(BF16, FP16)[group.rank()]), group, timeout=0.5)
+        tap.release(group)
+
+    run_local(main, 2, "cpu")

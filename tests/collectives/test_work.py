@@ -10,6 +10,7 @@ import triton.language as tl
 
 import triton_ascend_port as tap
 from tests.collectives import calls
+from tests.support.memory import lazy_zeros
 from tests.support.traffic import count_traffic
 from triton_ascend_port.collectives import stream as streams
 from triton_ascend_port.collectives.reduce_plan import Problem, choose_route, cut_into_rounds
@@ -211,3 +212,11 @@ def test_leading_axes_and_thirty_two_ranks():
 
     run_local(batched, 2, CPU)
     run_local(many, 32, CPU)
+
+
+def test_rows_past_two_to_the_31(device):
+    x = lazy_zeros(3, 2**30 + 16, dtype=torch.int8, device=device)[:, :256].copy_(torch.randint(-2, 3, (3, 256)))
+    group, scales = LocalRank(0, 1), (torch.full((3,), 8.0, device=device),) * 2
+    product = reference.partial_product(x, x)
+    calls.assert_equal(tap.all_gather_matmul(x, x, group, return_gathered=True), (product, x))
+    calls.assert_equal(tap.matmul_all_reduce(x, x, group, wire_scales=scales), reference.all_reduce([product], scales))
