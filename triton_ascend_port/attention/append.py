@@ -89,7 +89,7 @@ def append_kernel(
     slot = tl.load(slots.data + token * slots.strides[0]).to(tl.int64)
     report(status, _BAD_SLOT, token, slot, slot >= capacity)
     if (slot >= 0) & (slot < capacity):
-        for which in tl.static_range(len(caches)):
+        for which in tl.static_range(len(sources)):
             _write(sources[which], caches[which], token, slot // page_size, slot % page_size, HEADS, BLOCK_HEADS)
 
 

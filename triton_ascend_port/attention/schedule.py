@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime import cdiv, launch, raise_reported, round_up, status_word
+from ..runtime import cdiv, launch, launches_run, raise_reported, round_up, status_word
 from .kernels.arguments import Band, LengthTables
 from .kernels.schedule import HEADER, RECORD, Table, schedule_kernel
 from .options import Lengths
@@ -54,7 +54,8 @@ class AttentionSchedule:
     """`Lengths` that remember how the work was shared out, so that every layer of a step reuses it.
 
     Pass it to `fused_attention` as `lengths`. The first call of each kind (head counts, window, shapes) computes a
-    table on the device, and later ones skip that launch. After changing the length tensors in place, call `refresh`.
+    table on the device, and later ones skip that launch; make that first call before capturing a graph.
+    After changing the length tensors in place, call `refresh`.
     A call that the tables no longer fit reports an error and never reads out of bounds.
     """
 
@@ -71,7 +72,12 @@ class AttentionSchedule:
         raise_reported()
 
     def tables(self, demand: Demand, lengths: LengthTables, device: torch.device) -> Tables:
-        key = (demand, lengths.HAS_PREFIX, None if lengths.prefix_len is None else lengths.prefix_len.data_ptr())
-        if key not in self._tables:
-            self._tables[key] = Tables(demand, lengths, device)
-        return self._tables[key]
+        prefix_len = None if lengths.prefix_len is None else lengths.prefix_len.data_ptr()
+        key = (demand, lengths.HAS_PREFIX, prefix_len, launches_run())
+        tables = self._tables.get(key)
+        if tables is None:
+            tables = Tables(demand, lengths, device)
+            # Tables first made in a graph hold nothing until that graph is replayed, so no other call may use them.
+            if not (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+                self._tables[key] = tables
+        return tables
