@@ -107,4 +107,12 @@ def _spread(words: tl.tensor) -> tl.tensor:
 @triton.jit
 def _halves(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """int32 `[..., n]` as the 16-bit floats `[..., 2n]` that its registers already hold."""
-    return tl.interleave(words.to(tl.int16), (words >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
+    low, high = _unpack(words)
+    return tl.interleave(low, high).to(DTYPE, bitcast=True)
+
+
+@interpreted_as(lambda words: (words.to(tl.int16), (words >> 16).to(tl.int16)))
+@triton.jit
+def _unpack(words: tl.tensor) -> "tuple[tl.tensor, tl.tensor]":
+    """A move, which ptxas cancels against the next pairing. Shifts would stay."""
+    return tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (tl.int16, tl.int16), True, 1)
