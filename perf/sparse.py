@@ -9,10 +9,10 @@ import torch.nn.functional as F
 
 import triton_ascend_port as tap
 from triton_ascend_port.reference import sparse as reference
+from triton_ascend_port.runtime.timer import device_time
 
 from .cases import Case, Run, Setting, Trial
 from .sweep import main
-from .timer import device_time
 
 # (N, K)
 LLAMA_8B = {"8B gate+up": (28672, 4096), "8B down": (4096, 14336), "8B qkv": (6144, 4096), "8B out": (4096, 4096)}

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import re
 import sys
@@ -17,12 +18,12 @@ import triton
 import triton_ascend_port as tap
 from triton_ascend_port.demos.ranks import joined, under_torchrun
 from triton_ascend_port.runtime import describe, preload
+from triton_ascend_port.runtime.timer import Timing, device_time, wall_time
 from triton_ascend_port.symmetric import Group, LocalRank, host_barrier, run_local
 from triton_ascend_port.symmetric.buffer import resolve_device
 from triton_ascend_port.symmetric.group import exchange, resolve_timeout
 
 from .cases import Case, Run, Setting, cases_of
-from .timer import Timing, ceilings, device_time, wall_time
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -134,6 +135,16 @@ def _measure(case: Case, setting: Setting, limits: tuple[float, float] | None) -
     row["of_copy_bandwidth"] = trial.bytes_moved / ours.median / limits[0]
     row["of_bf16_matmul_rate"] = trial.flops / ours.median / limits[1]
     return row
+
+
+@functools.cache
+def ceilings(device: torch.device) -> tuple[float, float]:
+    """Bytes a microsecond of a large copy, and FLOP a microsecond of a large bf16 matmul, on this card today."""
+    size = 8192 if device.type == "cuda" else 64
+    source, target = torch.randn(2, 4 * size, size, dtype=torch.bfloat16, device=device)
+    copy = device_time(lambda: target.copy_(source), device, cold=False)
+    matmul = device_time(lambda: source[:size] @ source[-size:].T, device, cold=False)
+    return 2 * source.nbytes / copy.median, 2 * size**3 / matmul.median
 
 
 def _highest(group: Group | None, value: float) -> float:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from .cases import Run
+Run = Callable[[], object]
 
 _SAMPLES = 7
 _CALLS = 8  # in one sample
@@ -53,16 +53,6 @@ def wall_time(run: Run, device: torch.device, *, meet: Callable[[], None] = lamb
         return (time.perf_counter() - start) * 1e6 / calls
 
     return _summary([sample() for _ in range(_SAMPLES + 1)][1:] if on_gpu else [sample()])
-
-
-@functools.cache
-def ceilings(device: torch.device) -> tuple[float, float]:
-    """Bytes a microsecond of a large copy, and FLOP a microsecond of a large bf16 matmul, on this card today."""
-    size = 8192 if device.type == "cuda" else 64
-    source, target = torch.randn(2, 4 * size, size, dtype=torch.bfloat16, device=device)
-    copy = device_time(lambda: target.copy_(source), device, cold=False)
-    matmul = device_time(lambda: source[:size] @ source[-size:].T, device, cold=False)
-    return 2 * source.nbytes / copy.median, 2 * size**3 / matmul.median
 
 
 @functools.cache

@@ -1,0 +1,65 @@
+import argparse
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+import triton_ascend_port as tap
+from tests.support.ranks import run_ranks
+from triton_ascend_port.demos import tour, trials
+
+pytestmark = pytest.mark.end_to_end
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, "-m", *map(str, arguments)], capture_output=True, text=True)
+
+
+def test_the_demo_runs_all_five():
+    finished = python("triton_ascend_port", "demo")
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stdout.count("  ok") == 5
+
+
+def tour_with_one_wrong_value(rank, world, device):
+    real = tap.all_gather_matmul
+
+    def wrong(x, weight):
+        result = real(x, weight)
+        result[-1, -1] += 10 * rank
+        return result
+
+    already_joined = mock.MagicMock(**{"return_value.__enter__.return_value": device})
+    with mock.patch.object(tap, "all_gather_matmul", wrong), mock.patch.object(tour, "joined", already_joined):
+        return tour.run(argparse.Namespace(cpu=True))
+
+
+@pytest.mark.ranks
+def test_one_wrong_value_on_one_rank_fails_the_demo():
+    assert run_ranks(tour_with_one_wrong_value, 2, torch.device("cpu")) == [1, 1]
+
+
+def test_a_nan_is_infinitely_far_and_an_outlier_hides_nothing():
+    expected = torch.tensor([[1000.0, 0.0], [1.0, 0.0], [0.0, 0.0]])
+    assert trials.distance(expected, expected) == 0
+    assert trials.distance(expected + torch.tensor([[0.0], [0.5], [0.0]]), expected) == 0.5
+    assert trials.distance(expected * torch.nan, expected) == torch.inf
+
+
+def test_a_real_model():
+    pytest.importorskip("transformers")
+    finished = python("triton_ascend_port.demos.real_model", "--tokens", 7)
+    if "cannot load" in finished.stderr:
+        pytest.skip("the model cannot be downloaded here")
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert "The capital of France is Paris" in finished.stdout
+    assert finished.stdout.count(" ok") == 5
+
+
+def test_a_folder_that_holds_no_model_is_named(tmp_path):
+    pytest.importorskip("transformers")
+    finished = python("triton_ascend_port.demos.real_model", tmp_path)
+    assert finished.returncode == 1
+    assert f"cannot load {tmp_path} as a causal language model" in finished.stderr
