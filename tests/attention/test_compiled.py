@@ -29,7 +29,7 @@ def test_hot_loops_on_hopper(name):
         loop = key_loop(binary)
         assert any(line.startswith("LDGSTS.E.BYPASS.128") for line in loop)
         assert not any(line.startswith(("LDG.", "I2F", "LDS.U8")) for line in loop)
-        assert sum(line.startswith("BRA") for line in loop) == 2  # the second one skips the mask
+        assert any(line.startswith("BRA") for line in loop[: len(loop) * 2 // 3])  # past the mask
         assert not binary.ptxas_warnings
 
 

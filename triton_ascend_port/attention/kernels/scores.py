@@ -175,7 +175,8 @@ def find_tree(scoring: Scoring, lengths: LengthTables, sequence: Sequence, index
     """Locate the square that masks a sequence's last keys."""
     first_key = sequence.kv_len - sequence.query_len
     if len(scoring.tree.strides) == 3:
-        tree = Tree(index.to(tl.int64) * scoring.tree.strides[0], scoring.tree.strides[1], first_key, False)
+        start = index.to(tl.int64) * scoring.tree.strides[0]
+        tree = Tree(start, scoring.tree.strides[1], first_key, tl.zeros((), tl.int1))
     else:
         start = tl.zeros((), tl.int64)
         for first in range(0, index, 256):
