@@ -156,6 +156,12 @@ def test_any_number_of_programs_gives_the_right_result_every_time(device, progra
     batch.check(out, causal=True)
 
 
+def test_more_sequences_than_the_schedule_takes_at_a_time(device):
+    kv_lens = [40 if b in (3, 511, 512, 599) else 0 for b in range(600)]
+    batch = PagedBatch(device, [2 * (length > 0) for length in kv_lens], kv_lens, heads=1, kv_heads=1, dim=16)
+    batch.check(batch.run(causal=True), sequences=(3, 511, 512, 599), causal=True)
+
+
 def test_a_wrong_hint_costs_only_time(device):
     batch = PagedBatch(device, [1, 40], [30, 90])
     batch.check(batch.run(causal=True, lengths=batch.lengths._replace(max_query_len=1)), causal=True)

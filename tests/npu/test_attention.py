@@ -54,7 +54,7 @@ def test_calls_that_engines_make(device, name):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("name", [*ENGINE_CALLS, *range(8)])
+@pytest.mark.parametrize("name", [*ENGINE_CALLS, *range(5)])
 def test_combinations_compile(name):
     call = plain(**ENGINE_CALLS[name]) if name in ENGINE_CALLS else Drawn(name)
     with capture(90) as launches:

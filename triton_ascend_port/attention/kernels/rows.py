@@ -7,7 +7,7 @@ import triton.language as tl
 
 from .arguments import Band, LengthTables, Sizes, Spec, View
 from .schedule import Tile
-from .sequences import KeyRange, count_at_most, locate, tile_keys, visible_keys
+from .sequences import KeyRange, locate, tile_keys, visible_keys
 
 # What a row is. Rows from KEYLESS up are real queries.
 ABSENT, PADDING, KEYLESS, ATTENDS = (tl.constexpr(kind) for kind in range(4))
@@ -38,13 +38,24 @@ def row_pointers(view: View, rows: Rows) -> tl.tensor:
 
 
 @triton.jit
+def _sequence_of(token: tl.tensor, query_starts: tl.tensor, batch: tl.tensor) -> tl.tensor:
+    # Counted, not bisected: after a bisection Triton 3.9 loads the keys 16 bits at a time.
+    index = tl.zeros_like(token)
+    for first in range(1, batch, 64):
+        later = first + tl.arange(0, 64)
+        starts = tl.load(query_starts + later, mask=later < batch, other=2**31 - 1)
+        index += tl.sum((starts[None, :] <= token[:, None]).to(tl.int32), 1)
+    return index
+
+
+@triton.jit
 def place_tile(tile: Tile, lengths: LengthTables, sizes: Sizes, band: Band, SPEC: Spec) -> tl.tuple:
     """A tile's `Sequence`, `Rows`, `Sight` and `KeyRange`."""
     row = tile.block * SPEC.BLOCK_M + tl.arange(0, SPEC.BLOCK_M)
     token = row // SPEC.GROUP
     if SPEC.IS_PREFIX:
         if lengths.query_starts is not None:
-            index = count_at_most(lengths.query_starts + 1, sizes.batch - 1, token)
+            index = _sequence_of(token, lengths.query_starts, sizes.batch)
             sequence = locate(lengths, sizes, index, None)
             token -= sequence.row_start
         else:

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from .arguments import Band, LengthTables, Sizes
-from .sequences import count_at_most, locate, tile_keys
+from .sequences import locate, tile_keys
 
 TILE_COST = tl.constexpr(1)  # loading the queries and storing the result, in key blocks
 MIN_SHARE = tl.constexpr(4)  # below this, a part costs more to merge than it saves
@@ -82,6 +82,17 @@ def schedule_kernel(
 
 
 @triton.jit
+def _count_at_most(rising: tl.tensor, count: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """How many of `count` rising values are at most each `limit`, by bisection."""
+    below = tl.zeros_like(limit)
+    while count > 0:
+        probe = below + count // 2
+        below = tl.where(tl.load(rising + probe) <= limit, below + (count + 1) // 2, below)
+        count = count // 2
+    return below
+
+
+@triton.jit
 def _lay_out(
     table: Table,
     lengths: LengthTables,
@@ -110,7 +121,7 @@ def _lay_out(
     for first in range(0, tile_count, _BLOCK):
         present = first + lanes < tile_count
         tile = tl.minimum(first + lanes, tile_count - 1)
-        index = count_at_most(tiles_before + 1, sizes.batch - 1, tile)
+        index = _count_at_most(tiles_before + 1, sizes.batch - 1, tile)
         block = tile - tl.load(tiles_before + index).to(tl.int32)
         sequence = locate(lengths, sizes, index, None)
         keys = tile_keys(sequence, band, block, table.BLOCK_M, GROUP)

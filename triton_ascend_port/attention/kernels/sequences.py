@@ -33,17 +33,6 @@ class Sequence(NamedTuple):
 
 
 @triton.jit
-def count_at_most(rising: tl.tensor, count: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """How many of `count` rising values are at most each `limit`, by bisection."""
-    below = tl.zeros_like(limit)
-    while count > 0:
-        probe = below + count // 2
-        below = tl.where(tl.load(rising + probe) <= limit, below + (count + 1) // 2, below)
-        count = count // 2
-    return below
-
-
-@triton.jit
 def _length(
     value: tl.tensor, limit: tl.tensor, index: tl.tensor, status: tl.tensor | None, CODE: tl.constexpr
 ) -> tl.tuple:
