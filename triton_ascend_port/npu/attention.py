@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ..attention import append_kv, merge_attention
 from ..runtime.checks import FLOATS, check_int, check_tensor
-from .attention_call import V2_NAMES, Call, in_ascend_terms
+from .attention_call import Call
 from .attention_layouts import paged
+from .attention_names import V2_NAMES, in_ascend_terms
 
 __all__ = [
     "_npu_fused_infer_attention_score_get_max_workspace",

@@ -3,7 +3,6 @@
 import itertools
 import math
 import operator
-import re
 from typing import Any
 
 import torch
@@ -15,53 +14,9 @@ from ..attention.operands import FLAGS
 from ..attention.storage import BYTES
 from ..runtime.checks import FLOATS, HALF_FLOATS, INDICES, check_dtype, check_int, check_tensor
 from .attention_layouts import LAYOUTS, PACKED, native, paged, shape_in
+from .attention_names import NATIVE_NAMES, in_ascend_terms
 from .attention_scales import per_channel, quantized_cache, query_scale, single_scale
 
-# The code below uses the first version's names.
-V2_NAMES = {
-    "actual_seq_lengths": "actual_seq_qlen",
-    "actual_seq_lengths_kv": "actual_seq_kvlen",
-    "num_heads": "num_query_heads",
-    "scale": "softmax_scale",
-    "softmax_lse_flag": "return_softmax_lse",
-    "key_antiquant_scale": "dequant_scale_key",
-    "key_antiquant_offset": "dequant_offset_key",
-    "value_antiquant_scale": "dequant_scale_value",
-    "value_antiquant_offset": "dequant_offset_value",
-    "key_antiquant_mode": "key_quant_mode",
-    "value_antiquant_mode": "value_quant_mode",
-    "quant_scale2": "quant_scale_out",
-    "quant_offset2": "quant_offset_out",
-}
-_NATIVE_NAMES = {
-    "q": "query",
-    "k": "key",
-    "v": "value",
-    "q_rope": "query_rope",
-    "k_rope": "key_rope",
-    "q_scale": "dequant_scale_query",
-    "k_scale": "key_antiquant_scale",
-    "k_offset": "key_antiquant_offset",
-    "v_scale": "value_antiquant_scale",
-    "v_offset": "value_antiquant_offset",
-    "page_table": "block_table",
-    "query_starts": "actual_seq_lengths",
-    "query_lens": "actual_seq_lengths",
-    "kv_starts": "actual_seq_lengths_kv",
-    "kv_lens": "actual_seq_lengths_kv",
-    "query_padding": "query_padding_size",
-    "kv_padding": "kv_padding_size",
-    "prefix_key": "key_shared_prefix",
-    "prefix.key": "key_shared_prefix",
-    "prefix_value": "value_shared_prefix",
-    "prefix.value": "value_shared_prefix",
-    "prefix.length": "actual_shared_prefix_len",
-    "mask": "atten_mask",
-    "bias": "pse_shift",
-    "sinks": "learnable_sink",
-    "out_scale": "quant_scale2",
-    "out_offset": "quant_offset2",
-}
 _PAIRS = (
     ("query_rope", "key_rope"),
     ("key_shared_prefix", "value_shared_prefix"),
@@ -80,11 +35,6 @@ _NEEDS = (
 )
 _ALL_INT8 = ("dequant_scale1", "quant_scale1", "dequant_scale2")
 _KEYLESS_DECODE_LSE = -3.4e38
-
-
-def in_ascend_terms(error: Exception, names: dict[str, str]) -> Exception:
-    """A native function's error, with its arguments called what the caller called them."""
-    return type(error)(re.sub(r"(?:lengths\.)?(\w+(?:\.\w+)?)", lambda word: names.get(word[1], word[0]), str(error)))
 
 
 class Call:
@@ -187,7 +137,7 @@ class Call:
         try:
             fused_attention(*inputs, **options)
         except (TypeError, ValueError) as error:
-            raise in_ascend_terms(error, {ours: self._name(name) for ours, name in _NATIVE_NAMES.items()}) from None
+            raise in_ascend_terms(error, {ours: self._name(name) for ours, name in NATIVE_NAMES.items()}) from None
         return out, lse
 
     def _out_dtype(self) -> torch.dtype:
