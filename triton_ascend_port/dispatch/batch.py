@@ -13,7 +13,7 @@ import triton.language as tl
 
 from ..runtime import cdiv, describe, launch, message_code, next_power_of_2, report, round_up, status_word
 from ..symmetric import Peers, healthy, leave, local_ptr, peer_ptr, signal, take_ticket
-from ..symmetric.conditions import keep_bits
+from ..symmetric.device import keep_bits
 from .claim import ClaimRule, Receiver, await_claim, claim, noted_rank, read_claim
 from .layout import (
     CLOSED,

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ..runtime import launch, message_code, next_power_of_2
 from ..symmetric import Peers, local_ptr, my_rank, peek, signal
-from ..symmetric.conditions import notes_of, wait_until
+from ..symmetric.device import notes_of, wait_until
 from .layout import CLOSED, InboxLayout, local_record
 from .window import Window
 

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ..runtime import describe, launch, message_code, next_power_of_2
 from ..symmetric import Peers, healthy, leave, local_ptr, peek
-from ..symmetric.conditions import fault_flag, wait_until
+from ..symmetric.device import fault_flag, wait_until
 from .layout import DROPPED, INACTIVE, UNROUTABLE, ReturnLayout
 from .window import Window
 

@@ -19,7 +19,7 @@ import triton.language as tl
 
 from ..runtime import round_up
 from ..symmetric import Peers, local_ptr
-from ..symmetric.conditions import NOTE_BYTES
+from ..symmetric.device import NOTE_BYTES
 
 # `ready` is 1 plus the number of tokens by which the message falls short of the capacity, and the receiver reads no
 # entry of those. A worker that closes sets this bit for good.
@@ -41,9 +41,10 @@ UNROUTABLE = tl.constexpr(-2)
 
 MAX_LOCAL_EXPERTS = 1 << EXPERT_BITS.value
 MAX_SLOTS = 64
-MAX_WORKERS = NOTE_BYTES // 2  # an FFN rank's notes hold 1 + each worker's rank, as int16
+MAX_WORKERS = 256  # an FFN rank's notes hold 1 + each worker's rank, as int16
 
 assert FIRST_EMPTY.value >= MAX_SLOTS * MAX_LOCAL_EXPERTS
+assert NOTE_BYTES.value >= 2 * MAX_WORKERS
 
 
 class ReturnLayout(NamedTuple):

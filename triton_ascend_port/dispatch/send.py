@@ -13,7 +13,7 @@ import triton.language as tl
 from ..gemm.quantized import peak_magnitude, round_to_int8
 from ..runtime import launch, message_code, next_power_of_2, report, status_word
 from ..symmetric import Peers, healthy, leave, local_ptr, my_rank, peer_ptr, signal, wait_all
-from ..symmetric.conditions import fault_flag, notes_of, set_bits
+from ..symmetric.device import fault_flag, notes_of, set_bits
 from .layout import CLOSED, EMPTY, EXPERT_BITS, INACTIVE, RETURNED, UNROUTABLE, InboxLayout, scale_bytes
 from .rows import lane_of, plan_rows, scalar, within
 from .window import Window

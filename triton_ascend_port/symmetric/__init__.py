@@ -16,6 +16,7 @@ from .device import (
     tickets,
     wait,
     wait_all,
+    wait_until,
 )
 from .faults import CommunicationError, PeerMismatchError, PeerTimeoutError
 from .group import Group, LocalRank, host_barrier, resolve_group
@@ -80,5 +81,6 @@ __all__ = [
     "wait",
     "wait_all",
     "wait_credited",
+    "wait_until",
     "window_of",
 ]

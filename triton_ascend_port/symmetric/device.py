@@ -20,9 +20,9 @@ import triton.language as tl
 
 from ..runtime import interpreted_as
 from ..runtime.interpreter import pause
-from .faults import TIMEOUT, pack_fault
+from .faults import MAX_RANKS, TIMEOUT, pack_fault
 
-# Each rank's window starts with a control block of int64 words. Peers write only FAULT. Words that are
+# Each rank's window starts with a control block of int64 words. Peers write only FAULT and NOTES. Words that are
 # written often have a cache line to themselves.
 CONTROL_BYTES = tl.constexpr(1024)
 FAULT = tl.constexpr(0)
@@ -30,7 +30,10 @@ RANK = tl.constexpr(16)
 EPOCH = tl.constexpr(17)  # rounds finished
 REFUSALS = tl.constexpr(18)  # calls refused
 TICKETS = tl.constexpr(32)  # the two counters of `take_ticket` and `leave`
-NOTES = tl.constexpr(64)  # from here on the block belongs to the protocol that uses the buffer, and to its peers
+NOTES = tl.constexpr(48)  # from here on the block belongs to the protocol that uses the buffer, and to its peers
+NOTE_BYTES = tl.constexpr(CONTROL_BYTES.value - 8 * NOTES.value)
+
+_NOBODY = tl.constexpr(MAX_RANKS)
 
 
 class Peers(NamedTuple):
@@ -62,6 +65,12 @@ def peer_ptr(peers: Peers, peer: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def notes_of(start: tl.tensor) -> tl.tensor:
+    """From a `local_ptr` or `peer_ptr`, that rank's `NOTE_BYTES` of zeroed space outside its buffer."""
+    return start - NOTE_BYTES * 8 // start.dtype.scalar.element_ty.primitive_bitwidth
+
+
+@triton.jit
 def put(destination: tl.tensor, source: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     """Copy `count` contiguous elements, bit for bit. They are visible to a peer after the next `signal`."""
     for start in range(0, count, BLOCK):
@@ -77,6 +86,20 @@ def signal(flag: tl.tensor, value: tl.tensor, mask: tl.tensor = None) -> None:
 
 
 @triton.jit
+def set_bits(flag: tl.tensor, bits: tl.tensor, mask: tl.tensor = None) -> None:
+    """`signal` that leaves the flag's other bits as they are."""
+    tl.debug_barrier()
+    tl.atomic_or(flag, bits, mask=mask, sem="release", scope="sys")
+
+
+@triton.jit
+def keep_bits(flag: tl.tensor, bits: tl.tensor, mask: tl.tensor = None) -> None:
+    """`signal` that clears all of the flag but `bits`."""
+    tl.debug_barrier()
+    tl.atomic_and(flag, bits, mask=mask, sem="release", scope="sys")
+
+
+@triton.jit
 def peek(flag: tl.tensor, mask: tl.tensor = None) -> tl.tensor:
     """Read a flag, or a block of flags, with acquire order. Use the result, or Triton deletes the read."""
     return tl.atomic_add(flag, 0, mask=mask, sem="acquire", scope="sys")
@@ -88,14 +111,8 @@ def wait(peers: Peers, flag: tl.tensor, value: tl.tensor, sender: tl.tensor, AWA
 
     A timeout faults the window, naming rank `sender` and the `message_code` `AWAITED`.
     """
-    pending = peek(flag) != value
-    if pending:
-        fault, start = tl.zeros((), tl.int64), clock_ns()
-        while pending & (fault == 0):
-            fault = poll_fault(peers, start, sender, AWAITED)
-            pending = peek(flag) != value
-        spread_fault(peers, fault)
-    return ~pending
+    arrived, _ = wait_until(peers, AWAITED, _probe_flag, (flag, value, sender))
+    return arrived
 
 
 @triton.jit
@@ -103,15 +120,29 @@ def wait_all(
     peers: Peers, flags: tl.tensor, value: tl.tensor, mask: tl.tensor, senders: tl.tensor, AWAITED: tl.constexpr
 ) -> tl.tensor:
     """`wait` for a block of flags in one round trip to memory. `value` and `senders` broadcast against `flags`."""
-    late = _first_late(peers, flags, value, mask, senders)
-    if late < peers.WORLD:
-        fault, start = tl.zeros((), tl.int64), clock_ns()
-        while (late < peers.WORLD) & (fault == 0):
-            fault = poll_fault(peers, start, late, AWAITED)
-            late = _first_late(peers, flags, value, mask, senders)
+    arrived, _ = wait_until(peers, AWAITED, _probe_flags, (flags, value, mask, senders))
+    return arrived
+
+
+@triton.jit
+def wait_until(peers: Peers, AWAITED: tl.constexpr, PROBE: tl.constexpr, arguments: tl.tuple) -> tl.tuple:
+    """Spin until a condition holds or the window faults. Returns whether it holds, and what was last seen.
+
+    `PROBE(*arguments)` peeks at flags, and returns a rank that is still awaited (negative if none is) and what it
+    saw. That rank must be the same in every thread. A reduction over peeks is: one thread reads each flag, and Triton
+    broadcasts what it read.
+    """
+    late, seen = PROBE(*arguments)
+    if late >= 0:
+        fault, start, turn = tl.zeros((), tl.int64), clock_ns(), tl.zeros((), tl.int32)
+        while (late >= 0) & (fault == 0):
+            if turn % 4 == 0:  # on every turn this would double the time that it takes to notice the flags
+                fault = _poll_fault(peers, start, late, AWAITED)
+            late, seen = PROBE(*arguments)
+            turn += 1
         spread_fault(peers, fault)
     tl.debug_barrier()  # each flag was acquired by one thread, on behalf of all
-    return late == peers.WORLD
+    return late < 0, seen
 
 
 @triton.jit
@@ -120,6 +151,12 @@ def healthy(peers: Peers) -> tl.tensor:
     fault = peek(peers.control + FAULT)
     tl.store(peers.host_fault, fault, mask=fault != 0)
     return fault == 0
+
+
+@triton.jit
+def fault_flag(peers: Peers) -> tl.tensor:
+    """An int32 that is 0 until the window faults. Waiting for that 0 among other flags saves `healthy` its own trip."""
+    return (peers.control + FAULT).to(tl.pointer_type(tl.int32))  # the low half, which holds the kind
 
 
 @triton.jit
@@ -153,7 +190,7 @@ def leave(counters: tl.tensor, PUBLISH: tl.constexpr = False) -> tl.tensor:
 
 
 @triton.jit
-def poll_fault(peers: Peers, start: tl.tensor, sender: tl.tensor, AWAITED: tl.constexpr) -> tl.tensor:
+def _poll_fault(peers: Peers, start: tl.tensor, sender: tl.tensor, AWAITED: tl.constexpr) -> tl.tensor:
     """One turn of a spin that began at `start`: return the fault word, and set it if the time is up.
 
     Each warp reads its own clock, so a branch on the time could split a program around a barrier. The time only
@@ -206,7 +243,12 @@ def _offer_fault(control: tl.tensor, fault: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _first_late(peers: Peers, flags: tl.tensor, value: tl.tensor, mask: tl.tensor, senders: tl.tensor) -> tl.tensor:
-    """The lowest sender whose flag is not set, or WORLD. Every thread gets the same answer: one thread reads each
-    flag, and Triton broadcasts what it read before the reduction."""
-    return tl.min(tl.where(mask & (peek(flags, mask) != value), senders, peers.WORLD)).to(tl.int32)
+def _probe_flag(flag: tl.tensor, value: tl.tensor, sender: tl.tensor) -> tl.tuple:
+    seen = peek(flag)
+    return tl.where(seen != value, tl.maximum(tl.cast(sender, tl.int32), 0), -1), seen
+
+
+@triton.jit
+def _probe_flags(flags: tl.tensor, value: tl.tensor, mask: tl.tensor, senders: tl.tensor) -> tl.tuple:
+    lowest = tl.min(tl.where(mask & (peek(flags, mask) != value), senders, _NOBODY)).to(tl.int32)
+    return tl.where(lowest < _NOBODY, tl.maximum(lowest, 0), -1), lowest
