@@ -63,14 +63,14 @@ def check_attention(exact: Any, half: Any, tokenizer: Any, prompt: Tensor, steps
     if generated != tokens:
         _, ours = decode(half, prompt, steps, "our attention, fed the fp32 tokens", tokens)
 
+    # The yardstick is the error of their whole run. Step against step, rounding alone makes even transformers' own
+    # two attention paths differ by more than a factor of two now and then.
     our_error, their_error = ((logits - truth).abs().amax(-1) for logits in (ours, theirs))
-    matches = bool((our_error <= 2 * their_error).all())
-    print(
-        f"Logit error against fp32 over {len(tokens)} steps: ours at most {our_error.max():.3f}, transformers' fp16 "
-        f"{their_error.max():.3f}. Worst ratio in a step {(our_error / their_error).max():.2f}, allowed 2: "
-        f"{'ok' if matches else 'MISMATCH'}",
-        flush=True,
-    )
+    matches = bool((our_error <= 2 * their_error.max()).all())
+    print("Largest logit error against fp32 in each step")
+    for name, errors in ("transformers, fp16", their_error), ("ours, fp16", our_error):
+        print(f"  {name:<20}{' '.join(f'{error:.3f}' for error in errors.tolist())}")
+    print(f"  allowed {2 * their_error.max():.3f}: {'ok' if matches else 'MISMATCH'}", flush=True)
     return matches
 
 

@@ -83,9 +83,8 @@ class GpuArithmetic(InterpreterBuilder):
         return _rounded(_values(x).astype(np.float64) * _values(y) + _values(z), z.dtype)
 
     def create_dot(self, a: TensorHandle, b: TensorHandle, acc: TensorHandle, *precision: Any) -> TensorHandle:
-        # Sums of int8 products are exact in float64, which has a BLAS routine.
-        wide = np.float64 if acc.dtype.scalar.is_int() else np.promote_types(acc.data.dtype, np.float32)
-        product = _values(a).astype(wide) @ _values(b).astype(wide)
+        # float64 has a BLAS routine, sums int8 products exactly, and hides the order that BLAS's threads add in.
+        product = _values(a).astype(np.float64) @ _values(b).astype(np.float64)
         return TensorHandle(product.astype(acc.data.dtype) + acc.data, acc.dtype.scalar)
 
     # max.f32 and min.f32 drop a NaN operand.
