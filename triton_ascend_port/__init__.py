@@ -1,20 +1,80 @@
 """Five Huawei Ascend inference operators, ported to NVIDIA GPUs in Triton."""
 
-from . import nn as nn
-from .attention import *  # noqa: F403
-from .collectives import *  # noqa: F403
-from .dispatch import *  # noqa: F403
+from . import nn
+from .attention import (
+    AttentionSchedule,
+    EmptyRows,
+    Lengths,
+    Mask,
+    OutputQuantization,
+    Quantized,
+    SharedPrefix,
+    append_kv,
+    fused_attention,
+    merge_attention,
+)
+from .collectives import (
+    Phases,
+    QuantizedWeight,
+    Reduction,
+    Streaming,
+    all_gather,
+    all_gather_matmul,
+    all_reduce,
+    all_reduce_rms_norm,
+    from_nz,
+    matmul_all_reduce,
+    matmul_all_reduce_rms_norm,
+    matmul_reduce_scatter,
+    pack_int4,
+    streamed,
+    time_phases,
+)
+from .dispatch import ExpertBatch, TokenExchange, grouped_matmul
 from .runtime import DeviceValueError
-from .sparse import *  # noqa: F403
+from .sparse import SparseWeight, prune_2_4, quantize_per_token, sparse_quant_matmul
 from .symmetric import CommunicationError, PeerMismatchError, PeerTimeoutError, SymmetricBuffer, check, prepare, release
 
 __all__ = [
+    "AttentionSchedule",
     "CommunicationError",
     "DeviceValueError",
+    "EmptyRows",
+    "ExpertBatch",
+    "Lengths",
+    "Mask",
+    "OutputQuantization",
     "PeerMismatchError",
     "PeerTimeoutError",
+    "Phases",
+    "Quantized",
+    "QuantizedWeight",
+    "Reduction",
+    "SharedPrefix",
+    "SparseWeight",
+    "Streaming",
     "SymmetricBuffer",
+    "TokenExchange",
+    "all_gather",
+    "all_gather_matmul",
+    "all_reduce",
+    "all_reduce_rms_norm",
+    "append_kv",
     "check",
+    "from_nz",
+    "fused_attention",
+    "grouped_matmul",
+    "matmul_all_reduce",
+    "matmul_all_reduce_rms_norm",
+    "matmul_reduce_scatter",
+    "merge_attention",
+    "nn",
+    "pack_int4",
     "prepare",
+    "prune_2_4",
+    "quantize_per_token",
     "release",
+    "sparse_quant_matmul",
+    "streamed",
+    "time_phases",
 ]

@@ -1,4 +1,6 @@
 """Modules for inference."""
 
-from .parallel import *  # noqa: F403
-from .sparse_linear import *  # noqa: F403
+from .parallel import ColumnParallelLinear, RowParallelLinear
+from .sparse_linear import SparseLinear
+
+__all__ = ["ColumnParallelLinear", "RowParallelLinear", "SparseLinear"]

@@ -1,4 +1,6 @@
 """Hugging Face transformers: our attention in any model, and 2:4 W8A8 checkpoints."""
 
-from .attention import *  # noqa: F403
-from .sparse import *  # noqa: F403
+from .attention import register
+from .sparse import load_sparse_model, save_sparse_model, sparsify
+
+__all__ = ["load_sparse_model", "register", "save_sparse_model", "sparsify"]
