@@ -8,6 +8,7 @@ from tests.collectives import calls
 from triton_ascend_port.runtime import interleaved
 from triton_ascend_port.symmetric import LocalRank, host_barrier, run_local
 from triton_ascend_port.symmetric.buffer import SymmetricBuffer
+from triton_ascend_port.symmetric.rounds import SLOT_WORDS
 
 pytestmark = pytest.mark.interpreter
 
@@ -94,6 +95,26 @@ def test_an_absent_peer_leaves_nan_and_is_named(call, monkeypatch):
         tap.release(group)
 
     run_local(main, 2, "cpu")
+
+
+@pytest.mark.parametrize(
+    "call", [lambda group: reduce(group, reduction=TWO), lambda group: gather(group, streaming=tap.Streaming("ring"))]
+)
+def test_a_wait_for_data_names_the_absent_rank_and_not_the_one_it_holds_up(call, monkeypatch):
+    for module in ("reduce_kernel", "stream"):  # so that only waits for data can time out
+        monkeypatch.setattr(f"triton_ascend_port.collectives.{module}.handshake", lambda call, now: None)
+
+    def main(group):
+        tap.prepare(group, device="cpu", timeout=120)
+        if group.rank() == 0:
+            tap.prepare(group, timeout=0.05)
+            headers = tap.symmetric.window_of(group).local.view(torch.int64)
+            headers[2 * SLOT_WORDS.value] = 1  # rank 2 has made the call, and is waiting for rank 1
+            with interleaved(1), pytest.raises(tap.PeerTimeoutError, match="from rank 1"):
+                call(group)
+        tap.release(group)
+
+    run_local(main, 3, "cpu")
 
 
 REFUSALS = [

@@ -347,7 +347,7 @@ def _take(
         needed = _owned(turn, ranks, start // across * BLOCK.ROWS, tl.cdiv(end, across) * BLOCK.ROWS, STAGES) > 0
         totals = _owned(turn, ranks, 0, turn.rows, STAGES).to(tl.int64) * pitch
         ok = wait_credited(
-            call, now, round_tallies(call, now) + turn.tallies + WORLD + ranks, totals, needed, ranks, _SUMS, 2
+            call, now, round_tallies(call, now) + turn.tallies + WORLD + ranks, totals, needed, ranks, _SUMS
         )
     sums = Stack(round_data(call, now, WIRE) + turn.inbox + turn.room * WORLD, 0, pitch, pitch)
     for block in range(start, end):

@@ -30,6 +30,7 @@ import triton
 import triton.language as tl
 
 from ..runtime import interpreted_as, message_code
+from .conditions import wait_until
 from .device import (
     EPOCH,
     FAULT,
@@ -149,19 +150,14 @@ def wait_credited(
     mask: tl.tensor,
     senders: tl.tensor,
     AWAITED: tl.constexpr,
-    HOPS: tl.constexpr = 1,
 ) -> tl.tensor:
-    """`wait_all` for a block of tallies to reach their totals.
-
-    A sender may be late only because it waits for another rank. So that the wait nearest the cause is the one to name
-    it, this one lasts a second longer than the handshake for each of the `HOPS` that its data makes.
-    """
-    # A turn of the bounded spin is two round trips to memory. Most waits are short, so the first polls take one.
+    """`wait_all` for a block of tallies to reach their totals."""
+    # A turn of the bounded spin is several round trips to memory. Most waits are short, so the first polls take one.
     arrived, polls = tl.full((), False, tl.int1), _quick_polls()
     while ~arrived & (polls > 0):
         arrived, polls = credited(now, tallies, totals, mask), polls - 1
     if not arrived:
-        ended = wait_all(_patient(call.peers, HOPS), tallies, _weighted(now, totals), mask, senders, AWAITED)
+        ended, _ = wait_until(call.peers, AWAITED, _late_sender, (call, now, tallies, totals, mask, senders))
         arrived = _uniform(ended.to(tl.int32)) != 0
     return arrived
 
@@ -219,8 +215,17 @@ def _quick_polls() -> tl.tensor:
 
 
 @triton.jit
-def _patient(peers: Peers, SECONDS: tl.constexpr) -> Peers:
-    return Peers(peers.control, peers.table, peers.host_fault, peers.timeout + SECONDS, peers.WORLD, peers.LANES)
+def _late_sender(
+    call: Call, now: Round, tallies: tl.tensor, totals: tl.tensor, mask: tl.tensor, senders: tl.tensor
+) -> "tuple[tl.tensor, tl.tensor]":
+    """A sender may be late only because it waits for another rank, so one that has not made the call comes first."""
+    WORLD: tl.constexpr = call.peers.WORLD
+    late = tl.min(tl.where(mask & (peek(tallies, mask) != _weighted(now, totals)), senders, WORLD)).to(tl.int32)
+    ranks = tl.arange(0, call.peers.LANES)
+    others = (ranks < WORLD) & (ranks != now.rank)
+    arrivals = peek(_half(call, now, None) + ranks * SLOT_WORDS, others)
+    absent = tl.min(tl.where(others & (arrivals != now.epoch + 1), ranks, WORLD))
+    return tl.where(late == WORLD, -1, tl.where(absent < WORLD, absent, late)), late
 
 
 @triton.jit
