@@ -192,7 +192,7 @@ def test_the_debugging_modes():
             partials[me.rank], weight[:, :16], group, return_gathered=True, mode="communication"
         )
         calls.assert_equal(gathered, torch.cat(partials))
-        assert min(tap.time_phases(tap.matmul_all_reduce, x, weight, group, calls=1)) > 0
+        assert min(tap.time_phases(tap.matmul_all_reduce, x, weight, group)) > 0
 
     run_local(main, 2, CPU)
     assert tap.Phases(compute=100, communication=40, serial=140, fused=110).overlap == 0.75

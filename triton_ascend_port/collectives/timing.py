@@ -1,12 +1,13 @@
 """Times a fused collective's phases."""
 
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from ..runtime.checks import check_int, check_tensor
+from ..runtime.checks import check_tensor
+from ..runtime.timer import device_time
 from ..symmetric import check
 
 
@@ -24,26 +25,15 @@ class Phases(NamedTuple):
         return max(0.0, (self.compute + self.communication - self.fused) / min(self.compute, self.communication))
 
 
-def time_phases(collective: Callable[..., Any], x: torch.Tensor, *args: Any, calls: int = 10, **options: Any) -> Phases:
+def time_phases(collective: Callable[..., Any], x: torch.Tensor, *args: Any, **options: Any) -> Phases:
     """Run `collective(x, *args, **options)`, one of the four with a matmul, in each mode, and time it on this rank.
 
-    Collective, and it synchronises. The calls are eager, so times of small ones include the host's.
+    Collective, and it synchronises. On a GPU the calls are replayed from a graph, so the host's time is left out.
     """
     check_tensor("x", x)
-    check_int("calls", calls, 1)
     if options.get("inplace"):
         raise ValueError("inplace must be False: the modes that are timed would overwrite residual with garbage")
-
-    def finished(mode: str, count: int) -> float:
-        for _ in range(count):
-            collective(x, *args, **options, mode=mode)
-        if x.is_cuda:
-            torch.cuda.current_stream(x.device).synchronize()
-        check()
-        return time.perf_counter()
-
-    times = {}
-    for mode in ("fused", "serial", "communication", "compute"):
-        start = finished(mode, 2)  # compiles, and brings the ranks into step
-        times[mode] = (finished(mode, calls) - start) * 1e6 / calls
-    return Phases(**times)
+    runs = [partial(collective, x, *args, **options, mode=mode) for mode in Phases._fields]
+    phases = Phases(*(device_time(run, x.device, cold=False).median for run in runs))
+    check()
+    return phases
