@@ -30,7 +30,7 @@ class Channel:
         check_int("the group's size", group.size(), 1, MAX_WORLD.value)
         refuse_graph_capture(device)
         if window_bytes is None:
-            window_bytes = (8 if device.type == "cpu" else 256) << 20
+            window_bytes = (8 if device.type == "cpu" else 258) << 20  # 128 MiB of data in a half, and its flags
         meeting = Rendezvous(group, resolve_timeout(timeout))
         meeting.together(lambda: check_int("window_bytes", window_bytes, MIN_WINDOW_BYTES))
         meeting.agree(window_bytes=int(window_bytes))
@@ -73,7 +73,7 @@ def prepare(
 ) -> None:
     """Make the group's window for collectives now, as its first collective otherwise does. Collective; blocks the host.
 
-    `window_bytes` is each rank's share, by default 256 MiB on a GPU and 8 MiB on the CPU. It limits how much one round
+    `window_bytes` is each rank's share, by default 258 MiB on a GPU and 8 MiB on the CPU. It limits how much one round
     moves, never the size of a call. `timeout` becomes the default for the group's calls.
     """
     group = resolve_group(group)
