@@ -1,5 +1,6 @@
 """The whole matmul on one rank, and each weight decoder."""
 
+import itertools
 import math
 
 import pytest
@@ -146,6 +147,12 @@ INT8, ONE = torch.zeros(4, 64, dtype=torch.int8), torch.ones(1)
 def test_refusals(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_fused_and_serial_plans_split_k_alike():
+    for m, n in itertools.product((16, 100, 128, 200), range(256, 30000, 256)):
+        alone, paired = (plan_tiles(CARDS[90], m, n, 8192, 2, split=True, paired=each) for each in (False, True))
+        assert (alone.splits, alone.block_k) == (paired.splits, paired.block_k)
 
 
 @pytest.mark.parametrize("code_bits", [0, 8, 4])

@@ -51,7 +51,8 @@ def plan_tiles(
         block_k = min(block_k, 256)
     elif code_bits:
         block_m, block_n = 128, 64  # the decoded tile takes registers too
-    elif not paired and card.arch in (90, 100) and cdiv(m, 128) * cdiv(n, 256) >= card.sm_count * 3 // 4:
+    elif m > 128 and not paired and card.arch in (90, 100) and cdiv(m, 128) * cdiv(n, 256) >= card.sm_count * 3 // 4:
+        # Never where K may be split, so that `paired` changes no bit.
         block_m, block_n, warps, residents = 128, 256, 8, 1
     else:
         block_m, block_n = 128, 128 if cdiv(m, 128) * cdiv(n, 128) >= card.sm_count * 3 // 4 else 64
