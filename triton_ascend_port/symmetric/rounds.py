@@ -30,7 +30,6 @@ import triton
 import triton.language as tl
 
 from ..runtime import interpreted_as, message_code
-from .conditions import wait_until
 from .device import (
     EPOCH,
     FAULT,
@@ -47,6 +46,7 @@ from .device import (
     spread_fault,
     tickets,
     wait_all,
+    wait_until,
 )
 from .faults import MISMATCH, pack_fault
 
