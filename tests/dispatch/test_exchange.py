@@ -136,6 +136,18 @@ def test_rows_past_max_rows_are_reported_and_stall_nobody(max_rows, device):
         assert_round(workers, [server], [1, 1], device, layer=1)
 
 
+def test_no_other_operator_raises_an_overflow_while_the_batch_is_unanswered(device):
+    with exchanges([0], [1], device) as ([worker], [server]):
+        tokens = tokens_of(0, 2, device)
+        worker.dispatch(tokens.x, tokens.ids)
+        batch = server.receive(5)
+        assert int(batch.offsets[-1]) == 5
+        y = tap.grouped_matmul(batch.rows, batch.rows.new_ones(7, 48, 48), batch.offsets)
+        with pytest.raises(tap.DeviceValueError, match="more than max_rows = 5 rows"):
+            server.reply(y, batch)
+        assert worker.combine(tokens.weights).isnan().any(1).tolist() == [False, True]
+
+
 def test_a_step_may_use_any_of_the_micro_batches(device):
     with exchanges([0], [1], device, micro_batches=3) as ([worker], [server]):
         for step, used in enumerate([[0, 1, 2], [0], [0, 1], [2]]):

@@ -54,10 +54,14 @@ def test_any_strides(device):
         ([0, 2, 7], 1, "layer 1"),
     ],
 )
-def test_bad_values_are_reported_and_give_nan(offsets, layer, message, device):
+def test_bad_values_are_reported_and_give_nan(offsets, layer, message, device, monkeypatch):
     x, w, _ = operands([2, 5], 24, 32, torch.float16, device, layers=(1,))
     offsets, layer = (torch.tensor(each, dtype=torch.int32, device=device) for each in (offsets, [layer]))
-    assert tap.grouped_matmul(x, w, offsets, layer=layer).isnan().all()
+    with pytest.raises(tap.DeviceValueError, match=message):
+        (tap.grouped_matmul(x, w, offsets, layer=layer), device.type == "cuda" and settle(device))
+    with monkeypatch.context() as patch:
+        patch.setattr("triton_ascend_port.dispatch.grouped.raise_reported", lambda _: None)  # as in a graph
+        assert tap.grouped_matmul(x, w, offsets, layer=layer).isnan().all()
     with pytest.raises(tap.DeviceValueError, match=message):
         settle(device)
 

@@ -92,7 +92,7 @@ def batch_rows(
     owned = next_power_of_2(cdiv(keys.experts + 1, describe(device).sm_count))
     launch(
         _sort_kernel, (cdiv(keys.experts + 1, owned),), device,
-        peers, window.room, status_word(device), receiver, out.offsets, out.origins, out.layer,
+        peers, window.room, status_word(device, deferred=True), receiver, out.offsets, out.origins, out.layer,
         stride, max_rows, micro_batch, layout, rule, keys, workers, scan, owned, num_warps=8, maxnreg=160,
     )  # fmt: skip
     launch(

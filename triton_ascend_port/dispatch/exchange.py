@@ -255,7 +255,7 @@ class TokenExchange:
             return_rows(self._window, self._returns, y, origins, batch.offsets[-1:], self._worker_ranks)
             batch._owed_by = None
         self._window.buffer.check()
-        raise_reported(self.device)
+        raise_reported(self.device, deferred=True)
 
     def close(self) -> None:
         """Free the window, waiting for no peer. An attention rank tells the FFN ranks, which stop waiting for it."""

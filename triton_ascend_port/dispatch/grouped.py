@@ -10,7 +10,7 @@ from ..gemm.operands import Corner, Matrix, as_matrix, as_vector, span, store_ti
 from ..gemm.order import locate_tile
 from ..gemm.plan import TilePlan, plan_tiles
 from ..gemm.product import Product, as_boxes
-from ..runtime import cdiv, describe, launch, message_code, next_power_of_2, report, status_word
+from ..runtime import cdiv, describe, launch, message_code, next_power_of_2, raise_reported, report, status_word
 from ..runtime.checks import FLOATS, HALF_FLOATS, INDICES, check_dtype, check_int, check_tensor, common_device
 from .rows import lane_of, within
 
@@ -40,8 +40,7 @@ def grouped_matmul(
         out_dtype: by default that of `x`, or bf16 for int8.
         typical_rows: the rows that a group usually has, by which tiles are chosen. By default `rows / groups`.
 
-    Bad offsets or a bad layer make the result NaN. The error is raised by the exchange's `reply` or by `tap.check()`,
-    since raising here would leave a batch unanswered.
+    Bad offsets or a bad layer make the result NaN, and are a `DeviceValueError`.
     """
     check_tensor("x", x, (*HALF_FLOATS, torch.int8), ("rows", "K"))
     (rows, k), stacked = x.shape, () if layer is None else ("layers",)
@@ -73,6 +72,7 @@ def grouped_matmul(
         rows, len(weight), groups, n, k, plan.tiles, next_power_of_2(groups),
         num_warps=plan.warps, num_stages=plan.stages,
     )  # fmt: skip
+    raise_reported(device)
     return out
 
 

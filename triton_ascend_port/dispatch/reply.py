@@ -52,7 +52,7 @@ def return_rows(
         device,
         window.buffer.peers(),
         window.room,
-        status_word(device),
+        status_word(device, deferred=True),
         x,
         x.stride(),
         rows,

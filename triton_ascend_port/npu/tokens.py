@@ -205,7 +205,7 @@ def npu_ffn_to_attention(
     origins = Origins(session_ids, micro_batch_ids, token_ids, expert_offsets, strides)
     return_rows(window, layout, x, origins, actual_token_num, attn_rank_table)
     buffer.check()
-    raise_reported(window.device)
+    raise_reported(window.device, deferred=True)
 
 
 def npu_attention_worker_combine(

@@ -47,11 +47,16 @@ class HostWord:
 
 
 _words: dict[torch.device, HostWord] = {}
+_deferred_words: dict[torch.device, HostWord] = {}
 
 
-def status_word(device: torch.device) -> torch.Tensor:
-    """The kernel argument that `report` stores to."""
-    return (_words.get(device) or _words.setdefault(device, HostWord(device))).tensor
+def status_word(device: torch.device, deferred: bool = False) -> torch.Tensor:
+    """The kernel argument that `report` stores to.
+
+    A `deferred` report is passed over by other operators. It is for a call whose result a peer still depends on.
+    """
+    words = _deferred_words if deferred else _words
+    return (words.get(device) or words.setdefault(device, HostWord(device))).tensor
 
 
 @triton.jit
@@ -63,9 +68,10 @@ def report(status: tl.tensor, CODE: tl.constexpr, index: tl.tensor, value: tl.te
     tl.store(status + tl.zeros_like(word), word, mask=bad)
 
 
-def raise_reported(device: torch.device | None = None) -> None:
+def raise_reported(device: torch.device | None = None, deferred: bool = False) -> None:
     """Raise, once, what finished kernels have reported on `device`, or on any device."""
-    for word in _words.values() if device is None else (_words.get(device),):
+    words = _deferred_words if deferred else _words
+    for word in words.values() if device is None else (words.get(device),):
         if word is not None and (packed := word.read()):
             word.write(0)
             index = packed >> 8 & _MAX_INDEX.value

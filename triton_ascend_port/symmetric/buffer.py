@@ -172,6 +172,7 @@ def check() -> None:
     """
     for buffer in list(_open):
         buffer.check()
+    raise_reported(deferred=True)
     raise_reported()
 
 
