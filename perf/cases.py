@@ -1,6 +1,7 @@
 """What a sweep is made of. Each operator's module has a `cases(tiny)` that lists its own, most informative first."""
 
 import importlib
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -45,3 +46,11 @@ class Case:
 def cases_of(sweep: str, *, tiny: bool = False) -> list[Case]:
     """`tiny` cases take the same paths on shapes that the CPU runs in a second. Their times mean nothing."""
     return importlib.import_module(f"perf.{sweep}").cases(tiny)
+
+
+def matching(cases: list[Case], pattern: str) -> list[Case]:
+    return [case for case in cases if re.search(pattern, f"{case.op} {case.name}")]
+
+
+def key_cases(pattern: str = "") -> list[Case]:
+    return matching([case for sweep in SWEEPS for case in cases_of(sweep) if case.key], pattern)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from triton_ascend_port.runtime import CARDS, Binary, capture
 from triton_ascend_port.symmetric import LocalRank
 
-from .cases import SWEEPS, Case, Setting, cases_of
+from .cases import Case, Setting, key_cases
 
 
 def compile_case(case: Case, arch: int) -> list[Binary]:
@@ -27,18 +26,17 @@ def compile_case(case: Case, arch: int) -> list[Binary]:
 
 
 def resources(arch: int, pattern: str = "") -> Iterator[dict[str, Any]]:
-    for case in (case for sweep in SWEEPS for case in cases_of(sweep)):
-        if case.key and re.search(pattern, f"{case.op} {case.name}"):
-            for binary in compile_case(case, arch):
-                yield {
-                    "op": case.op,
-                    "case": case.name,
-                    "kernel": binary.name,
-                    "registers": binary.registers,
-                    "spill_bytes": binary.spill_bytes,
-                    "shared_bytes": binary.shared_bytes,
-                    "mma": binary.mma,
-                }
+    for case in key_cases(pattern):
+        for binary in compile_case(case, arch):
+            yield {
+                "op": case.op,
+                "case": case.name,
+                "kernel": binary.name,
+                "registers": binary.registers,
+                "spill_bytes": binary.spill_bytes,
+                "shared_bytes": binary.shared_bytes,
+                "mma": binary.mma,
+            }
 
 
 def main() -> None:
@@ -51,7 +49,7 @@ def main() -> None:
     if args.json:
         print(json.dumps(list(rows), indent=1))
         return
-    line = "{:<28}{:<48}{:<30}{:>9}{:>7}{:>8}  {}"
+    line = "{:<28}{:<52}{:<30}{:>9}{:>7}{:>8}  {}"
     print(line.format("op", "case", "kernel", "registers", "spill", "shared", "mma"))
     for *cells, mma in (row.values() for row in rows):
         print(line.format(*cells, " ".join(mma)), flush=True)

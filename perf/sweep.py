@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import functools
 import json
-import re
 import sys
 import time
 import traceback
@@ -23,7 +22,7 @@ from triton_ascend_port.symmetric import Group, LocalRank, host_barrier, run_loc
 from triton_ascend_port.symmetric.buffer import resolve_device
 from triton_ascend_port.symmetric.group import exchange, resolve_timeout
 
-from .cases import Case, Run, Setting, cases_of
+from .cases import Case, Run, Setting, cases_of, matching
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -41,7 +40,7 @@ def main(sweep: str) -> int:
     if not args.tiny and not torch.cuda.is_available():
         parser.error("timings need a GPU; --tiny tries the sweep on the CPU")
 
-    cases = [case for case in cases_of(sweep, tiny=args.tiny) if re.search(args.filter, f"{case.op} {case.name}")]
+    cases = matching(cases_of(sweep, tiny=args.tiny), args.filter)
     if args.check_only:
         cases = [case for case in cases if case.key]
     folder = None if args.check_only else args.out or (None if args.tiny else RESULTS)

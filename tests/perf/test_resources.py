@@ -6,16 +6,14 @@ import sys
 
 import pytest
 
-from perf.cases import SWEEPS, cases_of
+from perf.cases import key_cases
 from perf.resources import compile_case
 from tests.support import ptx
 
 pytestmark = pytest.mark.compiles
 
-KEY_CASES = [case for sweep in SWEEPS for case in cases_of(sweep) if case.key]
 
-
-@pytest.mark.parametrize("case", KEY_CASES, ids=lambda case: f"{case.op} {case.name}")
+@pytest.mark.parametrize("case", key_cases(), ids=lambda case: f"{case.op} {case.name}")
 def test_no_spill_in_a_loop_and_a_barrier_before_each_release(case):
     binaries = compile_case(case, 90)
     assert binaries
@@ -37,3 +35,11 @@ def test_the_json_report_shows_the_intended_instructions():
     assert uses("sparse_quant_matmul", "IMMA.SP")
     assert all(uses(op, "HGMMA") for op in ("fused_attention", "all_gather_matmul", "matmul_all_reduce"))
     assert "npu_ffn_to_attention" in {row["op"] for row in rows}
+
+
+@pytest.mark.end_to_end
+def test_the_host_overhead_report():
+    command = [sys.executable, "-m", "perf.host_overhead", "--json", "--filter", "quantize_per_token|npu_ffn"]
+    rows = json.loads(subprocess.check_output(command))
+    assert {(row["interface"], row["launches"]) for row in rows} == {("tap", 1), ("npu", 1)}
+    assert all(row["ours_us"] > 0 < row["bare_us"] for row in rows)

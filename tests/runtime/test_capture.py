@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.runtime.errors import OutOfResources
 
-from triton_ascend_port.runtime import CARDS, capture, describe, launch
+from triton_ascend_port.runtime import CARDS, capture, describe, dry_run, launch
 
 pytestmark = pytest.mark.compiles
 
@@ -82,3 +82,20 @@ def test_a_constant_in_a_nested_tuple_survives_a_branch():
     with capture(90) as launches:
         launch(nested_kernel, (1,), x.device, ((x, 1), 5), 3)
     assert any(line.startswith("STG") and "+0x10]" in line for line in launches[0].binary.sass)
+
+
+def test_a_repeated_launch_hands_over_what_triton_would():
+    x, out = torch.empty(2, 8 * 64 * 64 + 16, dtype=torch.bfloat16)
+    binaries = set()
+    with dry_run(90) as handed:
+        for tensor, steps, warps in [(x, 8, 4), (x[1:], 8, 4), (x, 1, 4), (x, 8, 8), (x, 9, 4)] * 2:
+            gram_kernel[(3, 2)](tensor, out, steps, SIZE=64, num_warps=warps, enable_fp_fusion=True)
+            theirs = handed.pop()
+            handed.append(None)
+            launch(gram_kernel, (3, 2), x.device, tensor, out, steps, SIZE=64, num_warps=warps)
+            ours = handed[0]
+            assert ours[:6] == theirs[:6]  # the grid, the stream, the binary and its metadata
+            assert all(mine is expected for mine, expected in zip(ours[9:], theirs[9:], strict=True))
+            binaries.add(ours[4])
+    assert ours[6:9] == (None, None, None)  # it took the short path
+    assert len(binaries) == 4

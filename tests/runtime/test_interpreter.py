@@ -167,7 +167,9 @@ def test_compiling_still_works_after_a_launch_that_raised(monkeypatch):
     assert_same(apply(add, x, x, torch.float32), x + x)
 
 
-def test_works_when_triton_was_imported_first():
+@pytest.mark.parametrize("variable", ["0", "1"])
+def test_works_when_triton_was_imported_first_in_either_mode(variable, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", variable)
     script = (
         "import torch._inductor.config, triton, torch; from tests.runtime.test_interpreter import *;"
         "x = torch.ones(4096).bfloat16(); assert apply(add, x, x, torch.float32).eq(2).all()"

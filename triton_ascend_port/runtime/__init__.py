@@ -1,7 +1,7 @@
 """Launching kernels on a GPU or the CPU, and compiling them with neither. The only user of Triton's private API."""
 
 from .binary import Binary
-from .capturing import Launch, capture, compile_for
+from .capturing import Launch, capture, compile_for, dry_run
 from .card import CARDS, CPU, Card, assume, describe
 from .integers import cdiv, next_power_of_2, round_up
 from .interleaving import interleaved
@@ -21,6 +21,7 @@ __all__ = [
     "cdiv",
     "compile_for",
     "describe",
+    "dry_run",
     "interleaved",
     "interpreted_as",
     "launch",

@@ -1,7 +1,8 @@
 """Compiles what a function would launch, for any supported card, on a machine with no GPU."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from triton.runtime.jit import JITFunction
 
 from .binary import Binary
 from .card import CARDS, Card, assume
+from .compiled import run_compiled
 from .launcher import diverted
 
 
@@ -42,22 +44,40 @@ def capture(card: Card | int) -> Iterator[list[Launch]]:
 
 def compile_for(card: Card, kernel: JITFunction, /, *args: Any, **options: Any) -> Binary:
     """The binary that `kernel[grid](*args, **options)` would run on `card`."""
-    previous = driver._active  # `driver.active` and `reset_active` raise without a GPU
-    driver.set_active(_AbsentGpu(card.arch))
-    try:
+    with _driven_by(_absent_gpu(card.arch)):
         binary = Binary(kernel.run(*args, grid=(1,), warmup=True, **options))
-    finally:
-        driver.set_active(previous)
     if binary.shared_bytes > card.shared_bytes:
         raise OutOfResources(binary.shared_bytes, card.shared_bytes, f"shared memory of {binary.name} on {card.name}")
     return binary
 
 
-@dataclass(frozen=True)
-class _AbsentGpu:
-    """As much of a Triton driver as compiling needs."""
+@contextlib.contextmanager
+def dry_run(arch: int) -> Iterator[list[tuple]]:
+    """Take the block's launches, and any `kernel[grid](...)`, along a GPU's whole host path up to the CUDA driver.
 
-    arch: int
+    The list holds what the latest launch would have handed to Triton's launcher. This is for timing that path.
+    """
+    gpu = _absent_gpu(arch)
+    with _driven_by(gpu), assume(CARDS[arch]), diverted(run_compiled):
+        yield gpu.latest
+
+
+@contextlib.contextmanager
+def _driven_by(gpu: "_AbsentGpu") -> Iterator[None]:
+    previous = driver._active  # `driver.active` and `reset_active` raise without a GPU
+    driver.set_active(gpu)
+    try:
+        yield
+    finally:
+        driver.set_active(previous)
+
+
+class _AbsentGpu:
+    """As much of a Triton driver as it takes to compile a kernel, and to go through the motions of launching it."""
+
+    def __init__(self, arch: int) -> None:
+        self.arch, self.utils = arch, self
+        self.latest: list[tuple] = [()]
 
     def get_current_device(self) -> "_AbsentGpu":
         return self  # keys Triton's cache of compiled kernels
@@ -67,3 +87,18 @@ class _AbsentGpu:
 
     def get_current_target(self) -> GPUTarget:
         return GPUTarget("cuda", self.arch, 32)
+
+    def get_device_properties(self, device: object) -> dict[str, int]:
+        return {"max_shared_mem": CARDS[self.arch].shared_bytes}
+
+    def load_binary(self, name: str, cubin: bytes, *_: object) -> tuple:
+        return name, cubin, 0, 0, 1024  # module, function, registers, spills, most threads
+
+    def unload_module(self, module: object) -> None:
+        pass
+
+    def launcher_cls(self, *_: object) -> Callable[..., None]:
+        return lambda *handed: self.latest.__setitem__(0, handed)
+
+
+_absent_gpu = functools.cache(_AbsentGpu)

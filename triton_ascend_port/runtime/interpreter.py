@@ -42,6 +42,7 @@ class Executor:
 _executor: ContextVar[Executor] = ContextVar("executor", default=Executor())  # noqa: B039 (it has no state)
 _program = threading.local()  # index, grid and executor of the program that this thread is running
 _stand_ins: dict[Callable, Callable] = {}
+_jitted = functools.cache(JITFunction)
 
 
 @contextlib.contextmanager
@@ -70,6 +71,8 @@ def pause() -> None:
 
 
 def interpret(kernel: JITFunction, grid: Sequence[int], args: tuple, options: dict[str, Any]) -> None:
+    if not isinstance(kernel, JITFunction):  # what `triton.jit` returns if TRITON_INTERPRET is set after all
+        kernel = _jitted(kernel.fn)
     bound = kernel.signature.bind(*args, **{name: options[name] for name in options if name in kernel.arg_names})
     bound.apply_defaults()
     executor, shape = _executor.get(), (*grid, 1, 1)[:3]
@@ -166,8 +169,9 @@ class _Language:
         for module, name in itertools.product((tl, tl.core), ("reduce", "associative_scan")):
             scope.set_attr(module, name, in_fp32(getattr(module, name)))
         # Device functions, called as `f(x)` or, like `x.sum()`, as methods.
-        scope.set_attr(JITFunction, "__call__", lambda self, *args, **kwargs: _rewritten(self.fn)(*args, **kwargs))
-        scope.set_attr(JITFunction, "__get__", lambda self, x, _: self if x is None else functools.partial(self, x))
+        for kind in (JITFunction, backend.InterpretedFunction):
+            scope.set_attr(kind, "__call__", lambda self, *args, **kwargs: _rewritten(self.fn)(*args, **kwargs))
+            scope.set_attr(kind, "__get__", lambda self, x, _: self if x is None else functools.partial(self, x))
         return scope
 
 

@@ -9,6 +9,7 @@ import torch
 from triton.runtime.jit import JITFunction
 
 from . import nested_tuples
+from .compiled import run_compiled
 from .interpreter import interpret
 
 nested_tuples.mend()
@@ -30,10 +31,10 @@ def launch(kernel: JITFunction, grid: Sequence[int], device: torch.device, /, *a
         diversion(kernel, grid, args, options)
     elif device.type == "cuda":
         if device.index in (None, torch.cuda.current_device()):
-            kernel.run(*args, grid=grid, warmup=False, **options)
+            run_compiled(kernel, grid, args, options)
         else:
             with torch.cuda.device(device):
-                kernel.run(*args, grid=grid, warmup=False, **options)
+                run_compiled(kernel, grid, args, options)
     elif device.type == "cpu":
         interpret(kernel, grid, args, options)
     else:
