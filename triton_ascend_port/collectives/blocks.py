@@ -51,11 +51,15 @@ def cut(tensor: torch.Tensor, pieces: tuple[tuple[int, int], ...]) -> list[torch
 
 
 def veil(lengths: Lengths) -> Lengths:
-    """Make each length odd and above 1.
+    return type(lengths)(*(veil_length(length) for length in lengths))  # type: ignore[arg-type]
+
+
+def veil_length(length: int) -> int:
+    """Make a length odd and above 1.
 
     Triton compiles anew for a 1 or a multiple of 16, and ignores `do_not_specialize` inside a tuple.
     """
-    return type(lengths)(*(2 * length + 3 for length in lengths))
+    return 2 * length + 3
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Literal, overload
@@ -18,10 +19,12 @@ from ..symmetric import Collective, Group
 from .blocks import COPY_OPTIONS, COPY_WARPS, Block, block_of, cut, fold
 from .gather_kernel import Gathered, gather_kernel
 from .operands import Mode, Operands, Weight, check_operands, multiply
+from .overlap import Overlap
 from .stream import Stream
-from .stream_plan import DTYPES, TILE_ROWS, Shards, Streaming, StreamPlan, StreamRound, plan_stream
+from .stream_plan import DTYPES, TILE_ROWS, Shards, Streaming, StreamPlan, StreamRound, only_slots, plan_stream
 
 _DEFAULT = Streaming()
+_OVERLAP_ROWS = 256  # of a shard; with fewer, reading a sparse weight several times costs more than overlap hides
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ZERO, _ONES = tl.constexpr(0), tl.constexpr(-1)  # all ones is a NaN in every float
 _RING = {"push": tl.constexpr(False), "ring": tl.constexpr(True)}
@@ -132,6 +135,8 @@ def all_gather_matmul(
             _multiply(
                 call, plan, operands, out, gathered if return_gathered and mode == "fused" else None, streaming, mode
             )
+        elif mode == "fused" and call.world > 1 and m >= _OVERLAP_ROWS:
+            _multiply_by_source(call, plan, operands, out, gathered, streaming)
         else:
             if mode != "compute":
                 _copy(call, plan, operands.x, operands.x_scale, gathered, streaming)
@@ -208,12 +213,51 @@ def _copy(
     scales: torch.Tensor | None,
     gathered: Gathered,
     streaming: Streaming | None,
+    programs: int | None = None,
 ) -> None:
-    programs = describe(x.device).sm_count
+    programs = programs or describe(x.device).sm_count
     for each in plan.rounds:
         stream = _stream(call, plan, each, x, scales, streaming, COPY_WARPS)
         arguments = stream, None, None, None, None, gathered, None, False
         launch(gather_kernel, (min(each.duties + each.flags, programs),), x.device, *arguments, **COPY_OPTIONS)
+
+
+def _multiply_by_source(
+    call: Collective,
+    plan: StreamPlan,
+    operands: Operands,
+    out: torch.Tensor,
+    gathered: Gathered,
+    streaming: Streaming | None,
+) -> None:
+    """For a matmul with a kernel of its own: multiply this rank's rows, then each run of shards as the next travels."""
+    m, world = operands.x.shape[0], call.world
+    assert gathered.data is not None
+    landed = operands._replace(x=gathered.data, x_scale=gathered.scales)
+    edges = sorted({0, min(2, world), cdiv(world, 2), world} - {1})
+    launches = [(each, range(*slots)) for each in plan.rounds for slots in itertools.pairwise(edges)]
+    ready = [(operands, out[call.rank * m :][:m])]
+    with Overlap(call, out.device, share=8) as overlap:
+        for number, (each, slots) in enumerate(launches):
+            with overlap.communicating(after_matmuls=number == 0):
+                part = plan._replace(rounds=(only_slots(each, slots),))
+                _copy(call, part, operands.x, operands.x_scale, gathered, streaming, overlap.programs)
+            with overlap.multiplying(alone=False):
+                for some, target in ready:
+                    multiply(some, target)
+            overlap.join()
+            starts = sorted((call.rank - slot) % world * m + each.first for slot in slots if slot)
+            ready = [(landed.narrow(rows), out[rows.start : rows.stop]) for rows in _runs(starts, each.rows // world)]
+    for some, target in ready:
+        multiply(some, target)
+
+
+def _runs(starts: list[int], length: int) -> list[range]:
+    """The ranges of `length` from ascending `starts`, merged where they touch."""
+    runs: list[range] = []
+    for start in starts:
+        runs.append(range(runs.pop().start if runs and runs[-1].stop == start else start, start + length))
+    return runs
 
 
 def _multiply(

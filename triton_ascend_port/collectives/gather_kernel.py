@@ -59,7 +59,7 @@ def gather_kernel(
         first_copy += tl.cdiv(landed_rows(stream), TILES.M) * tl.cdiv(product.n, TILES.N) * TILES.SPLITS
     items = first_copy
     if gathered.data is not None:
-        items += unveil(stream.chunks.count) * stream.call.peers.WORLD
+        items += unveil(stream.chunks.count) * (unveil(stream.chunks.end_slot) - unveil(stream.chunks.first_slot))
 
     item, ok = first_item(stream.call)
     while tl.condition(item < items, disable_licm=True):  # hoisting every stage's set-up would spill
@@ -112,7 +112,8 @@ def _multiply(
 
 
 @triton.jit
-def _copy_out(stream: Stream, now: Round, gathered: Gathered, flag: tl.tensor, ok: tl.tensor) -> None:
+def _copy_out(stream: Stream, now: Round, gathered: Gathered, item: tl.tensor, ok: tl.tensor) -> None:
+    flag = unveil(stream.chunks.first_slot) * unveil(stream.chunks.count) + item
     slot, chunk = flag // unveil(stream.chunks.count), flag % unveil(stream.chunks.count)
     ok = wait_for_flags(stream, now, flag, flag + 1, ok)
     source, first = source_of(stream, now, slot).to(tl.int64), unveil(stream.chunks.first).to(tl.int64)

@@ -35,6 +35,15 @@ class Operands(NamedTuple):
         addend = None if self.addend is None else as_matrix(self.addend)
         return Epilogue(as_vector(self.w_scale), as_vector(self.x_scale), as_vector(self.bias), addend)
 
+    def narrow(self, rows: range, shards: int = 1) -> "Operands":
+        """Only these `rows` of each of `shards` equal parts: views of one part, and copies of several."""
+
+        def part(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.unflatten(0, (shards, -1))[:, rows.start : rows.stop].flatten(0, 1)
+
+        x_scale = self.x_scale if self.x_scale is None or len(self.x_scale) == 1 else part(self.x_scale)
+        return self._replace(x=part(self.x), x_scale=x_scale, addend=None if self.addend is None else part(self.addend))
+
 
 def check_operands(
     x: torch.Tensor,

@@ -31,10 +31,12 @@ from ..symmetric import (
     end_round,
     first_item,
     handshake,
+    leave,
     next_item,
     retire,
     round_data,
     round_tallies,
+    tickets,
     wait_credited,
 )
 from .blocks import unveil
@@ -73,10 +75,10 @@ def reduce_kernel(
     now = begin_round(call)
     item, ok = first_item(call)
     while tl.condition(item < plan.items, disable_licm=True):  # hoisting every stage's set-up would spill
-        if item == 0:
+        if plan.earlier + item == 0:
             handshake(call, now)
         else:
-            stage, number, index = _locate_item(item - 1, plan)
+            stage, number, index = _locate_item(plan.earlier + item - 1, plan)
             turn = _locate_turn(number, plan, pitch, call.peers.WORLD, STAGES)
             if stage == 0:
                 if ok:
@@ -93,7 +95,9 @@ def reduce_kernel(
             else:
                 _take(call, now, turn, finish, index, plan.takers, n, pitch, ok, WIRE, STAGES)
         item, ok = next_item(call, plan.items)
-    if end_round(call, now):
+    if plan.later > 0:
+        leave(tickets(call.peers))
+    elif end_round(call, now):
         _retire_tallies(call, now, plan, pitch, STAGES)
 
 

@@ -7,11 +7,12 @@ from ..gemm.plan import TilePlan
 from ..gemm.product import as_boxes, as_product, plan_product
 from ..runtime import describe, launch
 from ..sparse import SparseWeight
-from ..symmetric import Collective
+from ..symmetric import Call, Collective
 from .blocks import COPY_OPTIONS
 from .operands import Operands, multiply
+from .overlap import Overlap
 from .reduce_kernel import reduce_kernel
-from .reduce_plan import Problem, ReducePlan, Reduction, plan_reduction
+from .reduce_plan import SCATTER, Problem, ReducePlan, Reduction, Schedule, plan_reduction
 from .summing import Finish, sum_stack
 
 _DEFAULT = Reduction()
@@ -37,10 +38,8 @@ def plan_call(
 
 def reduce_partial(call: Collective, plan: ReducePlan, partial: torch.Tensor, finish: Finish) -> None:
     """Sum every rank's `partial` `[M, N]` into `finish`. An element is read before its sum is written."""
-    source, sizes = as_matrix(partial), (partial.shape[1], plan.pitch, plan.stages)
     for header, schedule, grid in plan.rounds:
-        arguments = call.round(header), None, None, None, source, finish, schedule, *sizes, None
-        launch(reduce_kernel, grid, partial.device, *arguments, **COPY_OPTIONS)
+        _launch_copies(call.round(header), plan, schedule, grid, partial, finish)
 
 
 def reduce_product(
@@ -62,6 +61,9 @@ def reduce_product(
 
     plan = plan_call(call, operator, shape, finish, reduction)
     partial = out if finish.gamma is None and out.shape[0] == m else out.new_empty(shape)
+    if mode == "fused" and not alone and len(plan.slices) > 1:
+        _reduce_in_slices(call, plan, operands, partial, finish)
+        return
     if mode != "communication":
         multiply(operands, partial, call.counters())
     elif operands.addend is not None:
@@ -70,3 +72,29 @@ def reduce_product(
         reduce_partial(call, plan, partial, finish)
     elif partial is not out:
         sum_stack(partial[None], finish)
+
+
+def _reduce_in_slices(
+    call: Collective, plan: ReducePlan, operands: Operands, partial: torch.Tensor, finish: Finish
+) -> None:
+    """Multiply each slice of rows while the one before travels."""
+    shards = call.world if plan.stages.ROUTE.value == SCATTER else 1
+    with Overlap(call, partial.device, share=4) as overlap:
+        for each in plan.slices:
+            start, stop = each.rows.start, each.rows.stop
+            with overlap.multiplying(alone=start == 0):
+                multiply(operands.narrow(each.rows, shards), partial[shards * start : shards * stop])
+            # The kernel looks for the slice's first row at `start`.
+            source = partial[(shards - 1) * start :]
+            grid = (
+                min(each.items, describe(partial.device).sm_count if each is plan.slices[-1] else overlap.programs),
+            )
+            with overlap.communicating(after_matmuls=True):
+                _launch_copies(call.round(each.header), plan, each.schedule, grid, source, finish)
+
+
+def _launch_copies(
+    call: Call, plan: ReducePlan, schedule: Schedule, grid: tuple[int], partial: torch.Tensor, finish: Finish
+) -> None:
+    arguments = call, None, None, None, as_matrix(partial), finish, schedule, partial.shape[1], plan.pitch, plan.stages
+    launch(reduce_kernel, grid, partial.device, *arguments, None, **COPY_OPTIONS)

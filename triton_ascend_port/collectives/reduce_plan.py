@@ -5,7 +5,7 @@ rank's own affair.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -24,6 +24,7 @@ ONE_SHOT, TWO_SHOT, SCATTER = "one_shot", "two_shot", "scatter"
 
 _MAX_TURNS = TALLY_COUNT.value // (2 * MAX_WORLD.value)
 _TURN_ELEMENTS = 1 << 22  # about one tile for each program of an H100, so a turn's sum is due when the next turn ends
+_SLICES = 4  # of a round, at most: each costs two launches on the host
 _HOP_BYTES = 1 << 20  # about what NVLink moves in the time of one more signal and wait
 
 _HEADERS = {
@@ -89,14 +90,16 @@ class Schedule(NamedTuple):
 
     first: tl.tensor  # the round's first row; of each rank's shard, in a scatter
     rows: tl.tensor
-    shard: tl.tensor  # the rows that a scatter leaves each rank
+    shard: tl.tensor  # in a scatter, the rows of the input from one rank's shard to the next
     turns: tl.tensor
     height: tl.tensor
     skip: tl.tensor
     senders: tl.tensor  # work items of each stage, for one turn
     summers: tl.tensor
     takers: tl.tensor
-    items: tl.tensor
+    items: tl.tensor  # of this launch
+    earlier: tl.tensor = 0  # items that the round's earlier launches have done
+    later: tl.tensor = 0  # and that its later ones will do
 
 
 class Stages(NamedTuple):
@@ -113,8 +116,18 @@ class RoundPlan(NamedTuple):
     grid: tuple[int]
 
 
+class Slice(NamedTuple):
+    """The launch that sends some turns of a round, once their partial sums have been made."""
+
+    header: tuple[int, ...]
+    schedule: Schedule  # veiled
+    items: int
+    rows: range  # of the whole; of each rank's shard, in a scatter
+
+
 class ReducePlan(NamedTuple):
     rounds: tuple[RoundPlan, ...]
+    slices: tuple[Slice, ...]  # the same rounds, in more launches
     stages: Stages
     pitch: int
     tiles: int  # the most in a round
@@ -133,6 +146,7 @@ def plan_reduction(problem: Problem, card: Card, gemm: TilePlan | None) -> Reduc
         return min(cdiv(rows, block.ROWS.value) * (1 if whole_rows else cdiv(columns, block.COLS.value)), card.sm_count)
 
     rounds, first, tiles, consecutive = [], 0, 0, True
+    slices: list[Slice] = []
     for heights in cut_into_rounds(problem, route):
         height, rows = max(heights, default=0), sum(heights)
         skip = height - heights[0] if heights else 0
@@ -153,9 +167,12 @@ def plan_reduction(problem: Problem, card: Card, gemm: TilePlan | None) -> Reduc
             start, rows, problem.rows // world, len(heights), height, skip, senders, summers, takers, items
         )
         terms = problem.dtype, problem.int8, route, *problem.shape, rows, height, height - skip
-        rounds.append(RoundPlan(_HEADERS[problem.operator].pack(*terms), veil(schedule), (min(items, programs),)))
+        header = _HEADERS[problem.operator].pack(*terms)
+        rounds.append(RoundPlan(header, veil(schedule), (min(items, programs),)))
+        if gemm is None:
+            slices += _slices(header, schedule, heights, world if route == SCATTER else 1)
         first += rows
-    return ReducePlan(tuple(rounds), stages, pitch_of(columns), tiles, consecutive)
+    return ReducePlan(tuple(rounds), tuple(slices), stages, pitch_of(columns), tiles, consecutive)
 
 
 def choose_route(problem: Problem) -> str:
@@ -194,6 +211,19 @@ def cut_into_rounds(problem: Problem, route: str) -> list[list[int]]:
             else:
                 rounds.append([height])
     return rounds
+
+
+def _slices(header: tuple[int, ...], whole: Schedule, heights: list[int], shards: int) -> Iterator[Slice]:
+    """Each takes the kernel's steps up to the one that sends its last turn. The last takes all that remain."""
+    each, row, done = max(cdiv(len(heights), _SLICES), 1), whole.first, 0
+    for start in range(0, len(heights), each):
+        steps, rows = start + each, sum(heights[start : start + each]) // shards
+        end = whole.items
+        if steps < len(heights):
+            end = 1 + steps * whole.senders + (steps - 1) * whole.summers + max(steps - 2, 0) * whole.takers
+        schedule = whole._replace(shard=rows, items=end - done, earlier=done, later=whole.items - end)
+        yield Slice(header, veil(schedule), end - done, range(row, row + rows))
+        row, done = row + rows, end
 
 
 def _turn_heights(problem: Problem, route: str) -> Sequence[int]:

@@ -32,9 +32,11 @@ from ..symmetric import (
     credited,
     end_round,
     handshake,
+    leave,
     retire,
     round_data,
     round_tallies,
+    tickets,
     wait_credited,
 )
 from .blocks import Block, unveil
@@ -73,15 +75,16 @@ def landed_rows(stream: Stream) -> tl.tensor:
 @triton.jit
 def do_duty(stream: Stream, now: Round, item: tl.tensor, ok: tl.tensor) -> None:
     """The handshake, then the senders, then this rank's own chunks."""
-    WORLD: tl.constexpr = stream.call.peers.WORLD
     senders, count = unveil(stream.chunks.senders), unveil(stream.chunks.count)
+    first_slot = unveil(stream.chunks.first_slot)
     if item == 0:
-        handshake(stream.call, now)
+        if first_slot == 0:
+            handshake(stream.call, now)
     else:
         # Job `slot * count + chunk` fills a slot on the rank that far ahead. In a ring a chunk stays with one sender,
         # which so waits only for an earlier job of the sender with its own number.
-        job = tl.where(item <= senders, count + item - 1, item - 1 - senders)
-        end = tl.where(item <= senders, count * WORLD, job + 1)
+        job = tl.where(item <= senders, tl.maximum(first_slot, 1) * count + item - 1, item - 1 - senders)
+        end = tl.where(item <= senders, count * unveil(stream.chunks.end_slot), tl.where(first_slot == 0, job + 1, 0))
         while ok & (job < end):
             ok = _send_chunk(stream, now, job // count, job % count)
             if stream.RING:
@@ -137,8 +140,10 @@ def gathered_rows(stream: Stream, now: Round, rows: Span) -> Span:
 @triton.jit
 def end_stream(stream: Stream, now: Round) -> None:
     """Every program ends with this."""
-    if end_round(stream.call, now):
-        WORLD: tl.constexpr = stream.call.peers.WORLD
+    WORLD: tl.constexpr = stream.call.peers.WORLD
+    if unveil(stream.chunks.end_slot) < WORLD:
+        leave(tickets(stream.call.peers))
+    elif end_round(stream.call, now):
         count = unveil(stream.chunks.count)
         for start in range(0, (count + 1) * WORLD, _FLAGS_AT_ONCE):
             at = start + tl.arange(0, _FLAGS_AT_ONCE)

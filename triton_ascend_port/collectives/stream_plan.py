@@ -11,7 +11,7 @@ from ..runtime import cdiv
 from ..runtime.checks import FLOATS, check_int
 from ..symmetric import Header
 from ..symmetric.rounds import TALLY_COUNT
-from .blocks import pitch_of, veil
+from .blocks import pitch_of, veil, veil_length
 
 # Chunks are runs of these tiles, in the order of a shard's rows and then its columns.
 TILE_ROWS = tl.constexpr(128)
@@ -85,11 +85,14 @@ class Chunks(NamedTuple):
     chunk_tiles: tl.tensor
     count: tl.tensor  # chunks from each rank
     senders: tl.tensor
+    first_slot: tl.tensor  # the slots that this launch fills, which are all unless the round takes several
+    end_slot: tl.tensor
 
 
 class StreamRound(NamedTuple):
     header: tuple[int, ...]
     chunks: Chunks  # veiled
+    first: int  # row of each shard
     rows: int  # of all ranks
     duties: int  # work items that move the data
     flags: int  # chunks from all ranks
@@ -119,10 +122,16 @@ def plan_stream(shards: Shards) -> StreamPlan:
         budget = streaming.senders or (32 if ring or (shards.operator != "all_gather" and world * rows > 128) else 128)
         senders = min(budget, count * (min(world - 1, 1) if ring else world - 1))
         terms = shards.dtype, shards.scaled, *shards.shape, rows, chunk_tiles, senders * ring
-        chunks = veil(Chunks(first, rows, shards.rows, chunk_tiles, count, senders))
+        chunks = veil(Chunks(first, rows, shards.rows, chunk_tiles, count, senders, 0, world))
         header = _HEADERS[shards.operator].pack(*terms)
-        rounds.append(StreamRound(header, chunks, world * rows, 1 + senders + count, world * count))
+        rounds.append(StreamRound(header, chunks, first, world * rows, 1 + senders + count, world * count))
     return StreamPlan(tuple(rounds), pitch, world * height * pitch * shards.dtype.itemsize)
+
+
+def only_slots(whole: StreamRound, slots: range) -> StreamRound:
+    """One of the launches of a round that takes several. They go in the order of the slots."""
+    first_slot, end_slot = veil_length(slots.start), veil_length(slots.stop)
+    return whole._replace(chunks=whole.chunks._replace(first_slot=first_slot, end_slot=end_slot))
 
 
 def _round_height(shards: Shards, across: int) -> int:

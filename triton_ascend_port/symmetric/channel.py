@@ -40,6 +40,7 @@ class Channel:
         self.half_words = _half_words(self.buffer)
         self.views: dict[torch.dtype, torch.Tensor] = {}
         self._stream: torch.cuda.Stream | None = None
+        self.second_stream: torch.cuda.Stream | None = None
         if refused := _early_refusals.pop(group, 0):
             self.count_refusals(refused)
 
@@ -151,6 +152,14 @@ class Collective:
         assert self._channel is not None
         self._order()
         return self._channel.counters
+
+    def second_stream(self) -> torch.cuda.Stream:
+        """A stream of high priority for part of this call, which must start from the caller's stream and rejoin it."""
+        assert self._channel is not None
+        self._order()
+        if self._channel.second_stream is None:
+            self._channel.second_stream = torch.cuda.Stream(self._channel.buffer.device, priority=-1)
+        return self._channel.second_stream
 
     def round(self, header: tuple[int, ...]) -> Call:
         """The kernel argument of a round. `header` comes from `Header.pack`."""
