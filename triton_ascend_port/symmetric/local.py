@@ -29,6 +29,8 @@ def run_local(function: Callable[[LocalRank], Result], world: int, device: torch
     device = resolve_device(device)
     card, store = describe(device), dist.HashStore()
     windows: dict[int, torch.Tensor] = {}
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()  # the ranks' streams do not wait for what the caller made
 
     def run(rank: int) -> Result:
         with contextlib.ExitStack() as stack:
