@@ -50,7 +50,7 @@ def test_the_native_loop(arch, options):
     [send], [_, gather], [reply], [combine], [close] = calls.values()
     for binary in (binary for binaries in calls.values() for binary in binaries):
         assert ptx.unfenced_releases(binary.ptx) == []
-        assert binary.spill_bytes == 0
+        assert binary.spill_bytes == 0, binary.name
     for binary in send, gather, reply, combine:
         widths = ptx.store_widths(binary.ptx)
         assert widths[128] >= 2
@@ -127,8 +127,9 @@ def test_the_npu_loop():
         npu.close_window(group)
     for binary in (launch.binary for launch in launches):
         assert ptx.unfenced_releases(binary.ptx) == []
-        assert binary.spill_bytes == 0
-        assert 128 in ptx.store_widths(binary.ptx) or binary.name in ("_claim_kernel", "_sort_kernel", "_await_kernel")
+        assert binary.spill_bytes == 0, binary.name
+        moves_rows = binary.name not in ("_fill_kernel", "_claim_kernel", "_sort_kernel", "_await_kernel")
+        assert 128 in ptx.store_widths(binary.ptx) or not moves_rows
 
 
 @pytest.mark.parametrize(("dtype", "mma"), [(torch.bfloat16, "HGMMA"), (torch.int8, "IGMMA")], ids=str)

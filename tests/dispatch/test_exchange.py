@@ -213,6 +213,26 @@ def test_programs_may_run_in_any_order(seed, device):
             assert_round(workers, servers, [3, 1], device, layer, **options)
 
 
+@pytest.mark.interpreter
+@pytest.mark.parametrize("seed", range(4))
+def test_programs_that_share_a_token_combine_in_any_order(seed, device):
+    sizes = {"hidden": 6200, "shared_experts": 0}
+    with exchanges([0], [1], device, **sizes) as (workers, servers), interleaved(seed, resident=1 + seed):
+        for count in 1, 2, 1:
+            assert_round(workers, servers, [count], device, count, **sizes)
+            assert not window_bytes(workers[0])[:512].any()
+
+
+def test_a_dispatch_waits_for_a_rank_that_has_not_taken_its_empty_message(device):
+    with exchanges([0], [1, 2], device, shared_experts=0, timeout=0.05) as ([worker], [busy, _]):
+        tokens = tokens_of(0, 1, device, experts=3)
+        worker.dispatch(tokens.x, tokens.ids)
+        serve(busy)
+        worker.combine(tokens.weights)
+        with pytest.raises(tap.PeerTimeoutError, match="the receipt of its last message from rank 2"):
+            (worker.dispatch(tokens.x, tokens.ids), settle(device))
+
+
 def test_a_buffer_of_the_users_is_checked_cleared_and_left_open(device):
     def rank_main(group):
         small = tap.SymmetricBuffer(1000, group, device=device)

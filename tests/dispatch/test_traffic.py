@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.dispatch.rig import exchanges, tokens_of, window_bytes
+from tests.dispatch.rig import exchanges, serve, tokens_of, window_bytes
 from tests.support.traffic import count_traffic
 from triton_ascend_port.reference import dispatch as reference
 from triton_ascend_port.runtime.interpreter import Executor, executed_by
@@ -27,7 +27,7 @@ def test_each_leg_moves_only_what_it_must(int8, smoothed, device):
             copies = int(slots.sum() if smoothed else slots.any(1).sum())
             assert out.stored(window) == copies * row + 4 * TOKENS * SLOTS + 4  # rows, entries, the layer
             assert out.loaded(window) == 0
-            assert out.atomic(window) <= 4 * (2 * TOKENS + 1)  # each program looks at `ready`, and one sets it
+            assert out.atomic(window) == 4  # `ready`
 
             with count_traffic() as batching:
                 batch = server.receive()
@@ -40,6 +40,20 @@ def test_each_leg_moves_only_what_it_must(int8, smoothed, device):
             worker.combine(tokens.weights)
         assert summing.loaded(home) == TOKENS * SLOTS * 2 * HIDDEN
         assert [len(each.kernels) for each in (out, batching, back, summing)] == [1, 2, 1, 1]
+
+
+@pytest.mark.parametrize("synchronous", [True, False])
+def test_a_dispatch_asks_only_ranks_that_may_still_hold_the_last_message(synchronous, device):
+    with exchanges([0], [1, 2], device, shared_experts=0, synchronous=synchronous) as ([worker], [busy, idle]):
+        tokens = tokens_of(0, 1, device, experts=3)
+        for step in range(2):
+            with count_traffic() as out:
+                worker.dispatch(tokens.x, tokens.ids)
+            assert out.atomic(window_bytes(busy)) == 4
+            assert (out.atomic(window_bytes(idle)) > 4) == (synchronous and step == 1)
+            for server in [busy, idle][: 1 + synchronous]:
+                serve(server)
+            worker.combine(tokens.weights)
 
 
 def test_the_windows_are_the_layout_and_no_more(device):

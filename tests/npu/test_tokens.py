@@ -14,6 +14,7 @@ from tests.support.ranks import run_ranks, settle
 from triton_ascend_port import npu
 from triton_ascend_port.reference import dispatch as reference
 from triton_ascend_port.runtime import interleaved
+from triton_ascend_port.runtime.interpreter import Executor, executed_by
 from triton_ascend_port.symmetric import host_barrier, run_local
 
 EMPTY = 2**31 - 1
@@ -264,6 +265,35 @@ def test_asynchronous_sends_signal_only_ranks_with_rows_and_layers_can_be_told_a
         for layer, worker in enumerate(workers):
             npu.attention_worker_scheduler_(worker.context)
             assert torch.equal(worker.combine(tokens.weights, need_schedule=0), expected(tokens, layer))
+
+
+def test_a_holder_marks_every_entry_empty(device):
+    with loop_of(2, 1, device, micro_batches=2) as (_, [server]):
+        info, _ = server.views()
+        assert info.flatten(0, 1).tolist() == [[0, 0] + [EMPTY] * BS * E] * 4
+        info[:, 0, 0], info[1, 0, 2 + 5] = 1, 4  # as upstream's sender writes: only the entries that it uses
+        _, groups, *origins, _, count = server.batch()
+        assert (count.tolist(), groups[0].tolist(), [int(each[0]) for each in origins]) == ([1], [4, 1], [1, 0, 1, 2])
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("moment", ["before", "among", "after"])
+def test_a_holder_made_while_a_peer_sends_loses_nothing(moment, device):
+    with windows([32_768] * 2, device) as (groups, everyone):
+        worker, tokens, servers = Rank(groups[0], everyone[0], 1), tokens_of(0, BS, device), []
+
+        class LateHolder(Executor):
+            def run(self, name, programs):
+                at = {"before": 0, "among": len(programs) - 1, "after": len(programs)}[moment]
+                super().run(name, programs[:at])
+                with executed_by(Executor()):
+                    servers.append(Rank(groups[1], everyone[1], 1))
+                super().run(name, programs[at:])
+
+        with executed_by(LateHolder()):
+            worker.send(tokens)
+        assert int(servers[0].serve()[-1]) == BS * E
+        assert torch.equal(worker.combine(tokens.weights), expected(tokens))
 
 
 def test_fewer_scales_than_tokens_still_clear_every_flag(device):

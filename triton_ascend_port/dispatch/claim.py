@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from ..runtime import launch, message_code, next_power_of_2
-from ..symmetric import Peers, local_ptr, my_rank, peek, signal
-from ..symmetric.device import notes_of, wait_until
+from ..symmetric import Peers, local_ptr, my_rank, peek, wait_until
+from ..symmetric.device import notes_of, signal_locally
 from .layout import CLOSED, InboxLayout, local_record
 from .window import Window
 
@@ -92,7 +92,7 @@ def claim(
     tokens = tl.maximum(INBOX.capacity + 1 - tl.maximum(ready, 1), 0)
     offers = tl.where(chosen, 2 + micro_batch * (INBOX.capacity + 1) + tokens, _NEVER)
     words = tl.min(offers, 2, keep_dims=True)
-    signal(receiver.claims + worker, tl.where(words == _NEVER, _PASSED, words), exists)
+    signal_locally(receiver.claims + worker, tl.where(words == _NEVER, _PASSED, words), exists)
 
     if receiver.backlog is not None:
         tl.store(backlog, ((ready != 0) & ~(chosen & (offers == words))).to(tl.int32), real)

@@ -1,7 +1,7 @@
 """The fourth leg: an attention rank waits for each token's slots, and adds them up.
 
-A token belongs to one program, which starts as soon as that token's flags are set and clears them when it has read
-the rows. Programs therefore need nothing from each other, and the leg has no fence.
+A token is summed as soon as its own flags are set, and they are cleared once its rows have been read. With fewer tokens
+than SMs, several programs share a token's columns. No program waits for another, and the leg has no fence.
 """
 
 from typing import NamedTuple
@@ -10,10 +10,11 @@ import torch
 import triton
 import triton.language as tl
 
-from ..runtime import describe, launch, message_code, next_power_of_2
-from ..symmetric import Peers, healthy, leave, local_ptr, peek
-from ..symmetric.device import fault_flag, wait_until
-from .layout import DROPPED, INACTIVE, UNROUTABLE, ReturnLayout
+from ..runtime import cdiv, describe, launch, message_code, next_power_of_2
+from ..symmetric import Peers, healthy, leave, local_ptr, peek, take_ticket, wait_until
+from ..symmetric.device import fault_flag
+from .layout import DROPPED, INACTIVE, RETURNED, UNROUTABLE, ReturnLayout
+from .send import Sender
 from .window import Window
 
 _RESULTS = message_code("the experts' results")
@@ -34,7 +35,7 @@ class Rota(NamedTuple):
 def combine_rows(
     window: Window,
     layout: ReturnLayout,
-    routes: torch.Tensor,
+    sender: Sender,
     weights: torch.Tensor,
     hidden: int,
     dtype: torch.dtype,
@@ -45,10 +46,12 @@ def combine_rows(
     device, peers, (tokens, weighted) = window.device, window.buffer.peers(), weights.shape
     out = torch.empty((tokens, hidden), dtype=dtype, device=device)
     span = tokens if rota is None else layout.capacity
-    block = min(next_power_of_2(hidden), _COLUMNS)
+    block, sm_count = min(next_power_of_2(hidden), _COLUMNS), describe(device).sm_count
+    steps = cdiv(hidden, block)
+    splits = cdiv(steps, cdiv(steps, max(sm_count // max(span, 1), 1)))
     launch(
-        _combine_kernel, (min(span, _PROGRAMS_PER_SM * describe(device).sm_count),), device,
-        peers, routes, rota, out, weights, weights.stride(), tokens, span, micro_batch,
+        _combine_kernel, (min(span * splits, _PROGRAMS_PER_SM * sm_count),), device,
+        peers, sender, rota, out, weights, weights.stride(), tokens, span, splits, micro_batch,
         layout, weighted, hidden, block, next_power_of_2(layout.slots + 1), num_warps=max(block // 256, 1),
         enable_fp_fusion=False,  # each product is rounded, as in the reference
         maxnreg=128,  # or ptxas saves registers by waiting for one slot before it loads the next
@@ -61,16 +64,17 @@ def await_next_micro_batch(window: Window, layout: ReturnLayout, routes: torch.T
     launch(_await_kernel, (1,), window.device, window.buffer.peers(), routes, cursor, layout, 1024)
 
 
-@triton.jit(do_not_specialize=["tokens", "span", "micro_batch"])
+@triton.jit(do_not_specialize=["tokens", "span", "splits", "micro_batch"])
 def _combine_kernel(
     peers: Peers,
-    routes: tl.tensor,
+    sender: Sender,
     rota: Rota | None,
     out: tl.tensor,
     weights: tl.tensor,
     weight_strides: tl.tuple,
     tokens: tl.tensor,
     span: tl.tensor,
+    splits: tl.tensor,
     micro_batch: tl.tensor,
     LAYOUT: tl.constexpr,
     WEIGHTED: tl.constexpr,
@@ -82,10 +86,11 @@ def _combine_kernel(
     real = slot < LAYOUT.slots
     if rota is not None:
         micro_batch = (tl.load(rota.cursor) + micro_batch) % LAYOUT.micro_batches
-    for token in range(tl.program_id(0), span, tl.num_programs(0)):
+    for item in range(tl.program_id(0), span * splits, tl.num_programs(0)):
+        token, start, step = item // splits, item % splits * BLOCK, splits * BLOCK
         first = (micro_batch * LAYOUT.capacity + token) * LAYOUT.slots
         flags = local_ptr(peers, tl.int32) + first + slot
-        route = tl.load(routes + first + slot, real, 0)
+        route = tl.load(sender.routes + first + slot, real, 0)
         awaited = real
         if rota is not None:  # a token with no weights is not combined, but a row on its way must still land
             awaited &= (token < tokens) | (route != 0)
@@ -97,15 +102,22 @@ def _combine_kernel(
             if ok & (state == 0):
                 data = local_ptr(peers, out.dtype.element_ty) + LAYOUT.data_at + first.to(tl.int64) * LAYOUT.pitch
                 factors = weights + tl.cast(token, tl.int64) * weight_strides[0]
-                _add_slots(row, data, factors, weight_strides[1], LAYOUT, WEIGHTED, HIDDEN, BLOCK)
+                _add_slots(row, data, factors, weight_strides[1], start, step, LAYOUT, WEIGHTED, HIDDEN, BLOCK)
             else:
-                for start in range(0, HIDDEN, BLOCK):
-                    columns = start + tl.arange(0, BLOCK)
+                for column in range(start, HIDDEN, step):
+                    columns = column + tl.arange(0, BLOCK)
                     tl.store(row + columns, tl.where(ok & (state == 1), 0.0, float("nan")), columns < HIDDEN)
         # No peer writes to these slots again until this rank's next send, which is a later launch.
         tl.debug_barrier()
-        tl.store(flags, 0, real)
-        tl.store(routes + first + slot, 0, real)
+        last = splits == 1
+        if splits > 1:
+            visits = sender.visits + micro_batch * LAYOUT.capacity + token
+            last = take_ticket(visits) == splits - 1
+            tl.store(visits, 0, last)
+        tl.store(flags, 0, real & last)
+        tl.store(sender.routes + first + slot, 0, real & last)
+        if rota is None:
+            tl.store(sender.unanswered + micro_batch * peers.WORLD + route - 1, 0, (route > 0) & (seen == RETURNED))
 
     if rota is not None:
         if leave(rota.tickets):
@@ -119,13 +131,15 @@ def _add_slots(
     data: tl.tensor,
     factors: tl.tensor,
     factor_stride: tl.tensor,
+    start: tl.tensor,
+    step: tl.tensor,
     LAYOUT: tl.constexpr,
     WEIGHTED: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    for start in range(0, HIDDEN, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
+    for column in range(start, HIDDEN, step):
+        columns = column + tl.arange(0, BLOCK)
         total = tl.zeros((BLOCK,), tl.float32)
         for slot in tl.static_range(tl.constexpr(LAYOUT.slots)):
             term = tl.load(data + slot * LAYOUT.pitch + columns, columns < HIDDEN).to(tl.float32)

@@ -122,6 +122,8 @@ class TokenExchange:
             self.local_experts = self._placement.experts_on(rank)
             if buffer is not None:
                 self._window = self._adopt(Window.over(buffer, group, check_slots, device, timeout))
+                if buffer.device.type == "cuda":  # what its last user sent must land before any rank clears it
+                    torch.cuda.synchronize(buffer.device)
             terms.update(attention_ranks=self.attention_ranks, ffn_ranks=self.ffn_ranks, hidden=self.hidden)
             terms.update(capacity=self.capacity, top_k=self.top_k, shared_experts=slots - self.top_k, dtype=str(dtype))
             terms.update(self._options._asdict(), micro_batches=self.micro_batches, send_pitch=pitch)
@@ -203,8 +205,7 @@ class TokenExchange:
             self._window.check_tensor("weights", weights, FLOATS, None)
             gated = weights.shape[-1:] == (self._returns.slots,)
             check_tensor("weights", weights, shape=(tokens, self._returns.slots if gated else self.top_k))
-            routes = self._sender.routes
-            out = combine_rows(self._window, self._returns, routes, weights, self.hidden, self.dtype, micro_batch)
+            out = combine_rows(self._window, self._returns, self._sender, weights, self.hidden, self.dtype, micro_batch)
             self._in_flight[micro_batch] = None
         self._window.buffer.check()
         return out

@@ -42,9 +42,10 @@ UNROUTABLE = tl.constexpr(-2)
 MAX_LOCAL_EXPERTS = 1 << EXPERT_BITS.value
 MAX_SLOTS = 64
 MAX_WORKERS = 256  # an FFN rank's notes hold 1 + each worker's rank, as int16
+FILL_NOTE = tl.constexpr(MAX_WORKERS // 2)  # and after those the int32 of `records.py`
 
 assert FIRST_EMPTY.value >= MAX_SLOTS * MAX_LOCAL_EXPERTS
-assert NOTE_BYTES.value >= 2 * MAX_WORKERS
+assert NOTE_BYTES.value >= 4 * (FILL_NOTE.value + 1)
 
 
 class ReturnLayout(NamedTuple):

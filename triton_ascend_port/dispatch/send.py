@@ -2,6 +2,9 @@
 
 A message describes every slot of its tokens to every FFN rank, the empty ones too, so nothing depends on what a
 window held before. The program that leaves last raises `ready`.
+
+A rank that has returned a row of the last message has freed its record, and `combine` notes that. So in a busy native
+loop nothing is read across the link before the rows go out.
 """
 
 from typing import NamedTuple
@@ -15,6 +18,7 @@ from ..runtime import launch, message_code, next_power_of_2, report, status_word
 from ..symmetric import Peers, healthy, leave, local_ptr, my_rank, peer_ptr, signal, wait_all
 from ..symmetric.device import fault_flag, notes_of, set_bits
 from .layout import CLOSED, EMPTY, EXPERT_BITS, INACTIVE, RETURNED, UNROUTABLE, InboxLayout, scale_bytes
+from .records import forestall_fill
 from .rows import lane_of, plan_rows, scalar, within
 from .window import Window
 
@@ -35,10 +39,12 @@ class Sender(NamedTuple):
     routes: tl.tensor  # [micro_batches, capacity, slots]: where each slot in flight went
     tickets: tl.tensor  # [micro_batches, 2]
     reached: tl.tensor  # [micro_batches, world]: which FFN ranks this launch has sent a row
+    unanswered: tl.tensor  # [micro_batches, world]: which ranks may still hold the last message
+    visits: tl.tensor  # [micro_batches, capacity]: counts the programs that have combined their part of a token
 
     @classmethod
     def create(cls, window: Window, micro_batches: int, capacity: int, slots: int) -> "Sender":
-        shapes = (capacity, slots), (2,), (window.buffer.world,)
+        shapes = (capacity, slots), (2,), (window.buffer.world,), (window.buffer.world,), (capacity,)
         return cls(*(window.zeros(micro_batches, *shape) for shape in shapes))
 
 
@@ -171,8 +177,14 @@ def _send_kernel(
     message = worker * INBOX.micro_batches + micro_batch
     records = peer_ptr(peers, ranks, tl.int32) + message * INBOX.record
     reached = sender.reached + micro_batch * peers.WORLD + lane
-    ok = tl.full((), 1, tl.int1)
-    for item in range(program, tl.maximum(span * splits, 1), tl.num_programs(0)):
+    unanswered = sender.unanswered + micro_batch * peers.WORLD + ranks
+    ok, doubtful = tl.full((), 1, tl.int1), tl.load(unanswered, is_ffn, 0) != 0
+    if OPTIONS.upstream:  # whose callers may return rows before they free a record, so nothing counts as an answer
+        if tl.max((is_ffn & ~doubtful).to(tl.int32)) != 0:
+            forestall_fill(peers, ranks, is_ffn)
+        doubtful = is_ffn
+    # A program has few items, and what would be hoisted out of this loop takes the registers that a row needs.
+    for item in tl.range(program, tl.maximum(span * splits, 1), tl.num_programs(0), disable_licm=True):
         token = tl.cast(item // splits, tl.int64)
         live = token < tokens
         if active is not None:
@@ -186,7 +198,7 @@ def _send_kernel(
         )
         if item == program:  # only now, so that the loads above overlap this trip across the link
             watched = tl.where(is_ffn, records, fault_flag(peers))
-            ok = wait_all(peers, watched, 0, lane <= SIZES.ffn_ranks, ranks, _A_FREE_INBOX)
+            ok = wait_all(peers, watched, 0, doubtful | (lane == SIZES.ffn_ranks), ranks, _A_FREE_INBOX)
 
         holder = slot  # the slot whose row this one uses
         if smoothing is None and not OPTIONS.upstream:
@@ -222,11 +234,13 @@ def _send_kernel(
     if ok & (tl.num_programs(0) > 1):
         last = leave(sender.tickets + 2 * micro_batch, PUBLISH=True)
     if last:
-        if OPTIONS.synchronous:
-            signal(records, INBOX.capacity + 1 - span, is_ffn)
-        else:
+        told = is_ffn
+        if not OPTIONS.synchronous:
             tl.debug_barrier()  # a lone program has not left, and reads here what its other threads stored
-            signal(records, INBOX.capacity + 1 - span, tl.load(reached, is_ffn, 0) != 0)
+            told = tl.load(reached, is_ffn, 0) != 0
+        signal(records, INBOX.capacity + 1 - span, told)
+        tl.store(unanswered, 1, is_ffn if OPTIONS.upstream else told)
+        if not OPTIONS.synchronous:
             tl.store(reached, 0, is_ffn)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ..dispatch.claim import ClaimRule, Receiver, claim_messages, claim_rule
 from ..dispatch.combine import await_next_micro_batch
 from ..dispatch.layout import MAX_SLOTS, MAX_WORKERS, InboxLayout, ReturnLayout, inbox_layout, return_layout
+from ..dispatch.records import fill_records
 from ..dispatch.turns import Turn
 from ..runtime.checks import check_int
 from .windows import OpenWindow, window_at
@@ -18,6 +19,7 @@ class FfnContext:
     def __init__(self, opened: OpenWindow, layout: InboxLayout) -> None:
         self.window, self.layout = opened.window, layout  # in bytes
         self.turn, self.claimed = Turn(self.window.device, "this schedule_context"), False
+        fill_records(self.window, layout)
         claims, tickets = self.window.zeros(layout.workers), self.window.zeros(2)
         self.round_robin = Receiver(claims, tickets, None, self.window.zeros(1))
         self.any_micro_batch = Receiver(claims, tickets, None, None)
@@ -40,7 +42,7 @@ class AttentionContext:
     def __init__(self, opened: OpenWindow, layout: ReturnLayout) -> None:
         self.window, self.layout = opened.window, layout
         self.turn = Turn(self.window.device, "this schedule_context")
-        self.routes = opened.sender(layout.micro_batches, layout.capacity, layout.slots).routes
+        self.sender = opened.sender(layout.micro_batches, layout.capacity, layout.slots)
         self.cursor, self.tickets = self.window.tensor([layout.micro_batches - 1]), self.window.zeros(2)
 
 
@@ -70,7 +72,8 @@ def create_schedule_context_holder(
     """The state of an FFN rank (`schedule_mode=0`) or an attention rank (1), over that role's window.
 
     `selected_expert_num` counts routed and shared slots, and the token sizes are slot pitches in bytes. A window is
-    the `data_ptr()` and size of what `open_window` returned. Nothing is written to it, so peers may already be sending.
+    the `data_ptr()` and size of what `open_window` returned. An FFN rank's entries are set to `INT32_MAX`, unless a
+    peer has already begun to send, so no barrier is needed.
     """
     workers = check_int("session_num", session_num, 1, MAX_WORKERS)
     shape = (
@@ -122,7 +125,7 @@ def attention_worker_scheduler_(schedule_context: AttentionContext) -> Attention
     """
     context = attention_context(schedule_context)
     with context.turn:
-        await_next_micro_batch(context.window, context.layout, context.routes, context.cursor)
+        await_next_micro_batch(context.window, context.layout, context.sender.routes, context.cursor)
     context.window.buffer.check()
     return context
 

@@ -92,7 +92,9 @@ def npu_attention_to_ffn(
     first = check_int("ffn_start_rank_id", ffn_start_rank_id, 0, workers)
     end = first + world_size - workers
     if first <= rank < end:
-        raise ValueError(f"ffn_start_rank_id={first} makes this rank, {rank}, an FFN rank")
+        raise ValueError(
+            f"ffn_start_rank_id={first} makes this rank, {rank}, an FFN rank; if attention ranks lead, pass {workers}"
+        )
     layout = inbox_layout(workers, micro_batches, capacity, slots, pitch, 1 if int8 else 2)
     for peer in range(first, end):
         window.require(peer, layout.nbytes, "FFN")
@@ -234,7 +236,7 @@ def npu_attention_worker_combine(
 
     rota = Rota(context.cursor, context.tickets, layer_id, layer_id.new_empty(1))
     with context.turn:
-        y = combine_rows(window, layout, context.routes, expert_scales, hidden, dtype, step, rota)
+        y = combine_rows(window, layout, context.sender, expert_scales, hidden, dtype, step, rota)
     window.buffer.check()
     return y, rota.next_layer
 

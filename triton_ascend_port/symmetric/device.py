@@ -86,10 +86,17 @@ def signal(flag: tl.tensor, value: tl.tensor, mask: tl.tensor = None) -> None:
 
 
 @triton.jit
-def set_bits(flag: tl.tensor, bits: tl.tensor, mask: tl.tensor = None) -> None:
-    """`signal` that leaves the flag's other bits as they are."""
+def signal_locally(flag: tl.tensor, value: tl.tensor, mask: tl.tensor = None) -> None:
+    """`signal` for other programs on this GPU alone, which spares it the system-wide fence."""
     tl.debug_barrier()
-    tl.atomic_or(flag, bits, mask=mask, sem="release", scope="sys")
+    tl.atomic_xchg(flag, value, mask=mask, sem="release", scope="gpu")
+
+
+@triton.jit
+def set_bits(flag: tl.tensor, bits: tl.tensor, mask: tl.tensor = None) -> tl.tensor:
+    """`signal` that leaves the flag's other bits as they are. Returns what the flag held."""
+    tl.debug_barrier()
+    return tl.atomic_or(flag, bits, mask=mask, sem="release", scope="sys")
 
 
 @triton.jit
