@@ -138,6 +138,7 @@ REFUSALS = [
     (lambda g: tap.all_reduce(ones(4, dtype=INT8), g), "x must be"),
     (lambda g: tap.all_reduce_rms_norm(ones(4, 8), ones(3, 8), ones(8), g), r"residual must have shape \[4, 8\]"),
     (lambda g: tap.all_reduce_rms_norm(ones(4, 8), ones(8).expand(4, 8), ones(8), g, inplace=True), "distinct rows"),
+    (lambda g: tap.all_reduce_rms_norm(ones(4, 8), ones(11).unfold(0, 8, 1), ones(8), g, inplace=True), "distinct"),
     (lambda g: tap.all_gather(ones(), g), r"x must have shape \[m"),
     (lambda g: gather(g, streaming="ring"), "streaming must be a tap.Streaming"),
 ]

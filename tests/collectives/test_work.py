@@ -214,6 +214,22 @@ def test_leading_axes_and_thirty_two_ranks():
     run_local(many, 32, CPU)
 
 
+@pytest.mark.parametrize(
+    "view",
+    [lambda t: t.transpose(0, 1), lambda t: t[:, 1:], lambda t: t[..., ::2], lambda t: t[0].T, lambda t: t[0, 0]],
+)
+def test_an_inplace_norm_writes_into_any_view(view, device):
+    group, whole = LocalRank(0, 1), torch.arange(96.0).view(3, 4, 8).to(device, BF16)
+    expected, residual = whole.clone(), view(whole)
+    x, gamma = torch.ones_like(residual), torch.ones(residual.shape[-1], device=device)
+    assert tap.all_reduce_rms_norm(x, residual, gamma, group, inplace=True)[0] is residual
+    view(expected).add_(1)
+    if x.ndim > 1:
+        tap.matmul_all_reduce_rms_norm(x, gamma.diag().to(BF16), residual, gamma, group, inplace=True)
+        view(expected).add_(1)
+    calls.assert_equal(whole, expected)
+
+
 def test_rows_past_two_to_the_31(device):
     x = lazy_zeros(3, 2**30 + 16, dtype=torch.int8, device=device)[:, :256].copy_(torch.randint(-2, 3, (3, 256)))
     group, scales = LocalRank(0, 1), (torch.full((3,), 8.0, device=device),) * 2

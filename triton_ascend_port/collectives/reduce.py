@@ -119,7 +119,7 @@ def matmul_all_reduce_rms_norm(
         call.open(x.device)
         operands = _biased(operands, call, bias_per_rank)
         reduce_product(call, "matmul_all_reduce_rms_norm", operands, finish, reduction, mode)
-    return y, normed
+    return _written_back(y, finish), normed
 
 
 def all_reduce(
@@ -170,7 +170,7 @@ def all_reduce_rms_norm(
         rows = as_rows(x)
         plan = plan_call(call, "all_reduce_rms_norm", (rows.shape[0], rows.shape[1]), finish, reduction)
         reduce_partial(call, plan, rows, finish)
-    return y, normed
+    return _written_back(y, finish), normed
 
 
 def _biased(operands: Operands, call: Collective, per_rank: bool) -> Operands:
@@ -198,13 +198,25 @@ def _norm_outputs(
     common_device(x=x, residual=residual, gamma=gamma)
     if not (isinstance(eps, float | Real) and 0 <= eps < math.inf):
         raise ValueError(f"eps must be a finite number, at least 0, got {eps!r}")
+    if inplace and not residual.is_contiguous() and _overlaps_itself(residual):
+        raise ValueError(f"with inplace, residual must have distinct rows and columns, got strides {residual.stride()}")
     rows = as_rows(residual)
-    if inplace and rows.numel() and not rows.is_contiguous():
-        aliased = any(stride == 0 and size > 1 for size, stride in zip(shape, residual.stride(), strict=True))
-        if aliased or rows.data_ptr() != residual.data_ptr():
-            raise ValueError(
-                f"with inplace, residual must be viewable as distinct rows, got strides {residual.stride()}"
-            )
     normed = residual.new_empty(shape)
     y = residual if inplace else residual.new_empty(shape)
     return y, normed, as_finish(rows if inplace else as_rows(y), rows, gamma, as_rows(normed), float(eps))
+
+
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def _written_back(y: torch.Tensor, finish: Finish) -> torch.Tensor:
+    """Where the leading axes of an in-place `y` do not merge, the kernel has worked on a copy."""
+    if y.ndim > 2 and finish.out.data.data_ptr() != y.data_ptr():
+        y.copy_(finish.out.data.view(y.shape))
+    return y
