@@ -86,9 +86,9 @@ class Drawn:
         self.prefix = (
             rng.choice([0, 5, 70]) if maybe("prefix", not (self.v2 or self.rope or self.mode == 9), 2) else None
         )
-        plain = not (self.packed or self.form or self.rope)
+        plain = not (self.packed or self.form)
         self.listed = maybe("listed", plain and self.batch > 1, 4)
-        self.padded = maybe("padded", plain and not (self.v2 or self.listed) and self.prefix is None, 2)
+        self.padded = maybe("padded", plain and not (self.v2 or self.listed or self.rope) and self.prefix is None, 2)
 
         rows, keys = pick("rows", 1, 1, 5, 40), pick("keys", 9, 70, 300)
         self.one_query = rows == 1 and not self.packed
@@ -316,13 +316,20 @@ class Drawn:
         self.out_dtype = torch.int8 if scale is not None else self.computed_in
 
     def run(self, npu, device, **changes):
+        """On copies, so that a call that used an earlier one's tensors would be noticed."""
+
         def placed(value):
             if isinstance(value, list) and isinstance(value[0], torch.Tensor):
                 return [placed(tensor) for tensor in value]
-            return value.to(device) if isinstance(value, torch.Tensor) else value
+            return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
 
         operator = npu.npu_fused_infer_attention_score_v2 if self.v2 else npu.npu_fused_infer_attention_score
-        return operator(*map(placed, self.args), **{name: placed(x) for name, x in (self.kwargs | changes).items()})
+        args, kwargs = [*map(placed, self.args)], {name: placed(x) for name, x in (self.kwargs | changes).items()}
+        results = operator(*args, **kwargs)
+        for tensor in (*args, *kwargs.values()):
+            if isinstance(tensor, torch.Tensor):
+                tensor.zero_()
+        return results
 
     def check(self, out, lse):
         # Rounding the probabilities and the output each costs half an epsilon of the largest value; so can the

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.traffic import count_traffic
 from triton_ascend_port import npu
 from triton_ascend_port.runtime import capture
 
-from .attention_calls import FP8, Drawn
+from .attention_calls import FP8, Drawn, arranged
 
 PLAIN = dict.fromkeys(
     ("rope", "prefix", "listed", "padded", "pse", "sinks", "int8_out", "quantized_query", "v2"), False
@@ -30,6 +31,7 @@ ENGINE_CALLS = {
     "int8 KV decode": DECODE | {"layout": "BNSD", "form": "NZ", "storage": torch.int8, "scale_mode": 0},
     "GQA decode": DECODE | {"layout": "BSH", "form": "BnBsH", "kv_lens": [70, 0]},
     "tensor lists": {"layout": "BNSD", "listed": True, "storage": torch.int8, "scale_mode": 3, "mode": 2},
+    "tensor lists with rope": {"layout": "BSH", "listed": True, "rope": True, "mode": 3},
     "packed tree": {"layout": "TND", "form": "BnBsH", "mode": 9},
     "left padding": {"layout": "BSH", "padded": True, "mode": 1, "pse": True, "int8_out": True},
 }
@@ -44,7 +46,8 @@ def test_drawn_combinations(device, seed):
     if device.type == "cuda" and seed >= 30:
         pytest.skip("each combination is a compile")
     call = Drawn(seed)
-    call.check(*call.run(npu, device))
+    for _ in range(1 + (seed % 4 == 0)):  # a second call is not translated again
+        call.check(*call.run(npu, device))
 
 
 @pytest.mark.parametrize("name", ENGINE_CALLS)
@@ -81,6 +84,48 @@ def test_lengths_in_any_form(device, form):
 def test_a_list_is_repeated_or_cut_to_the_batch(device, lengths):
     call = plain(kv_lens=[33, 33])
     call.check(*call.run(npu, device, actual_seq_lengths_kv=lengths))
+
+
+@pytest.mark.interpreter
+def test_the_layers_of_a_step_share_one_schedule(device):
+    call = plain(**ENGINE_CALLS["GQA decode"])
+    call.run(npu, device)
+    with count_traffic() as traffic:
+        call.check(*call.run(npu, device))
+    assert traffic.kernels == ["attention_kernel", "merge_parts_kernel"]
+
+
+@pytest.mark.parametrize("form", [list, np.array, torch.tensor, "device"])
+def test_arguments_that_change_in_place_are_noticed(device, form):
+    q, v = torch.zeros(1, 1, 16, device=device).half(), torch.arange(300, device=device).half()
+    v = v[None, :, None].repeat(1, 1, 16)
+    lengths = torch.tensor([0], device=device) if form == "device" else form([0])
+    for count in (3, 299):
+        lengths[0] = count
+        out, _ = npu.npu_fused_infer_attention_score(q, v, v, actual_seq_lengths_kv=lengths)
+        assert (out == (count - 1) / 2).all()
+    out, _ = npu.npu_fused_infer_attention_score(q, v, -v, actual_seq_lengths_kv=lengths)
+    assert (out == -149).all()
+    for scale, key in ((9.0, 299), (-9.0, 0)):
+        assert (npu.npu_fused_infer_attention_score(q + 1, v, v, scale=torch.tensor(scale))[0] == key).all()
+
+
+def test_one_rope_tensor_serves_a_list_of_keys(device):
+    call = plain(**ENGINE_CALLS["tensor lists with rope"])
+    padded = torch.nn.utils.rnn.pad_sequence([x[0] for x in call.kwargs["key_rope"]], True, math.nan)
+    call.check(*call.run(npu, device, key_rope=padded))
+
+
+@pytest.mark.parametrize("layout", ["BSND", "BSH", "BNSD"])
+def test_a_paged_batchs_prefix_may_have_a_batch_axis(device, layout):
+    call = plain(layout="TND", form="BnBsH", mode=3, prefix=True)
+    names = ("key_shared_prefix", "value_shared_prefix")
+    call.check(*call.run(npu, device, **{name: arranged(call.kwargs[name][None], layout) for name in names}))
+
+
+def test_out_dtype_does_not_apply_to_a_float_query(device):
+    call = plain(v2=True)
+    call.check(*call.run(npu, device, out_dtype=torch.bfloat16))
 
 
 def test_out_fills_the_callers_tensors_and_leaves_a_dummy_lse(device):
@@ -128,6 +173,7 @@ def test_no_keys_at_all(device):
         ({"sparse_mode": 5}, "sparse_mode must be"),
         ({"sparse_mode": 3, "atten_mask": torch.ones(5, 70).bool()}, r"atten_mask must be \[2048, 2048\]"),
         ({"atten_mask": torch.ones(4, 70).bool()}, "atten_mask must be .* at least 5"),
+        ({"atten_mask": torch.ones(5, 69).bool()}, "atten_mask must be .* at least the KV length"),
         ({"atten_mask": torch.ones(5, 70).bool(), "pre_tokens": 1, "next_tokens": -2}, "pre_tokens"),
         ({"actual_seq_lengths_kv": [71, 3]}, "actual_seq_lengths_kv must lie between 0 and 70"),
         ({"actual_seq_lengths": [1.5, 3]}, "actual_seq_lengths must be a list"),

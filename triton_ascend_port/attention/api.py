@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar, overload
 from torch import Tensor
 
 from ..runtime.checks import check_int, check_tensor
-from .launches import attend
+from .calls import FlatCall, plan_call, with_lists
 from .operands import MAX_TOKENS, Operands, Options
 from .options import EmptyRows, Lengths, Mask, OutputQuantization, Quantized, SharedPrefix, unpack_quantized
 from .schedule import AttentionSchedule
@@ -44,7 +44,7 @@ def fused_attention(  # type: ignore[misc]
     mask: Tensor | Mask | None = None,
     bias: Tensor | None = None,
     sinks: Tensor | None = None,
-    rope: tuple[Tensor, Tensor] | None = None,
+    rope: tuple[Tensor, Tensor | Sequence[Tensor]] | None = None,
     prefix: SharedPrefix | None = None,
     probability_scale: Tensor | None = None,
     quantize_out: OutputQuantization | None = None,
@@ -87,6 +87,35 @@ def fused_attention(  # type: ignore[misc]
         DeviceValueError: a length or a page number on the device was out of range. Its rows are NaN or unwritten.
             On a GPU a later call raises it, or `check()`.
     """
+    call = flatten(**locals())
+    out, lse = plan_call(call).run(call.operands, call.schedule)
+    return (out, lse) if return_lse and lse is not None else out
+
+
+def flatten(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    window: Any = None,
+    scale: float | None,
+    softcap: float | None = None,
+    lengths: Any,
+    page_table: Tensor | None,
+    mask: Any,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    rope: Any,
+    prefix: Any,
+    probability_scale: Tensor | None,
+    quantize_out: OutputQuantization | None,
+    empty_rows: Any,
+    out: Tensor | None,
+    lse: Tensor | None,
+    return_lse: bool = False,
+) -> FlatCall:
+    """Unpack the option objects among `fused_attention`'s arguments."""
     schedule = lengths if isinstance(lengths, AttentionSchedule) else None
     lengths = _option("lengths", lengths if schedule is None else schedule.lengths, Lengths)
     mask = Mask(mask) if isinstance(mask, Tensor) else _option("mask", mask, Mask)
@@ -108,19 +137,19 @@ def fused_attention(  # type: ignore[misc]
         raise ValueError("a quantised q takes a scale only, not an offset or by_position")
     k, k_scale, k_offset, k_by_position = unpack_quantized(k)
     v, v_scale, v_offset, v_by_position = unpack_quantized(v)
-    (k, k_list), (v, v_list) = (
-        _first_and_all("k", k, k_scale, k_by_position),
-        _first_and_all("v", v, v_scale, v_by_position),
-    )
-    if len(k_list) != len(v_list):
-        raise ValueError(f"k lists {len(k_list)} tensors but v lists {len(v_list)}")
+    q_rope, k_rope = rope or (None, None)
+    lists: dict[str, Sequence[Tensor]] = {}
+    k, v = _first("k", k, k_scale, k_by_position, lists), _first("v", v, v_scale, v_by_position, lists)
+    if k_rope is not None:
+        k_rope = _first("k_rope", k_rope, None, False, lists)
+    check_tensor("q", q)
 
     on_device = isinstance(prefix.length, Tensor)
     operands = Operands._make((
-        *(q, k, v, out, lse, q_scale, k_scale, k_offset, v_scale, v_offset, *(rope or (None, None)), page_table),
+        *(q, k, v, out, lse, q_scale, k_scale, k_offset, v_scale, v_offset, q_rope, k_rope, page_table),
         *lengths[:6],
         *(prefix.key, prefix.value, prefix.length if on_device else None, prefix.pages),
-        *(mask.flags, bias, sinks, probability_scale, *(quantize_out or (None, None))[:2]),
+        *(mask.flags, bias, sinks, probability_scale, *(quantize_out or (None, None))[:2], None, None),
     ))  # fmt: skip
     options = Options(
         None if scale is None else float(scale),
@@ -139,8 +168,10 @@ def fused_attention(  # type: ignore[misc]
         keyless_lse=float(empty_rows.lse if empty_rows.keyless_lse is None else empty_rows.keyless_lse),
         keyless_offset=bool(empty_rows.keyless_offset),
     )
-    out, lse = attend(operands, options, k_list, v_list, schedule)
-    return (out, lse) if return_lse and lse is not None else out
+    if not lists:
+        return FlatCall(operands, options, None, schedule)
+    operands, listings = with_lists(operands, lists)
+    return FlatCall(operands, options, listings, None)
 
 
 def _option(name: str, value: object, kind: type[Option]) -> Option:
@@ -151,21 +182,25 @@ def _option(name: str, value: object, kind: type[Option]) -> Option:
     return value
 
 
-def _first_and_all(name: str, data: Any, scale: Tensor | None, by_position: bool) -> tuple[Tensor, Sequence[Tensor]]:
+def _first(name: str, data: Any, scale: Tensor | None, by_position: bool, lists: dict[str, Sequence[Tensor]]) -> Tensor:
+    """A cache itself, or the first tensor of a list of them, which is then added to `lists`."""
     if not isinstance(data, list | tuple):
         check_tensor(name, data)
-        return data, ()
+        return data
     if not data:
         raise ValueError(f"{name} is an empty list")
     for index, tensor in enumerate(data):
         check_tensor(f"{name}[{index}]", tensor, shape=("keys", "kv_heads", "dim"))
     if isinstance(scale, Tensor) and scale.ndim > 2 and not by_position:
         raise ValueError(f"{name} is a list, so a scale for each token must be by_position")
-    return data[0][None], data
+    lists[name] = data
+    return data[0][None]
 
 
 def _band(causal: bool, window: Any, band: Any) -> tuple[int | None, int | None]:
     """The places, counted from the diagonal, that `causal`, `window` and a mask's band all leave visible."""
+    if window is None and band is _DEFAULTS[Mask].band:
+        return None, 0 if causal else None
     firsts, lasts = [], [0] if causal else []
     for name, pair in (("window", window), ("mask.band", band)):
         if pair is not None and (not isinstance(pair, tuple | list) or len(pair) != 2):

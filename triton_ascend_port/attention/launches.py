@@ -1,4 +1,4 @@
-"""The flat entry point: checks a call, turns it into the kernels' arguments, and launches them."""
+"""Turns a checked call, given as stand-ins, into a script of launches."""
 
 import functools
 import math
@@ -9,23 +9,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime import cdiv, describe, launch, next_power_of_2, raise_reported, status_word
+from ..runtime import Card, cdiv, next_power_of_2
 from . import plan
 from .kernels.arguments import Band, Cache, KeysAndValues, LengthTables, Output, Pages, Query, Scoring, Spec, View
 from .kernels.attend import attention_kernel
 from .kernels.parts import Scratch, merge_parts_kernel, record_size
-from .operands import Operands, Options, Shapes, check
-from .schedule import AttentionSchedule, Demand, Tables, dense
-from .storage import (
-    BYTES,
-    broadcast_strides,
-    cache_argument,
-    directory_of,
-    lse_view,
-    packing_of,
-    plain_output,
-    token_view,
-)
+from .operands import Operands, Options, Shapes
+from .schedule import Demand
+from .script import Script, stand_in
+from .storage import BYTES, broadcast_strides, cache_argument, lse_view, packing_of, plain_output, token_view
 
 _TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 _constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
@@ -39,47 +31,54 @@ class _Call(NamedTuple):
     scoring: Scoring
     lengths: LengthTables
     band: Band
-    device: torch.device
+    status: Tensor
+    card: Card
+    script: Script
 
 
-class _Listing(NamedTuple):
-    """One of the two lists of tensors, as `cache_argument` takes it."""
+class Listings(NamedTuple):
+    """Keys, values and rope keys that come as a tensor for each sequence."""
 
-    packing: str
-    directory: Tensor | None = None
-    unit: int = 1
+    count: int  # type: ignore[assignment]
+    longest: int
+    k: tuple[str, int]  # the packing, and the unit of the directory
+    v: tuple[str, int]
+    k_rope: tuple[str, int] | None
+    alike: bool  # each tensor of `v` starts where its tensor of `k` does, and has its strides
 
 
-def attend(
-    x: Operands,
-    options: Options,
-    k_list: Sequence[Tensor] = (),
-    v_list: Sequence[Tensor] = (),
-    schedule: AttentionSchedule | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """`fused_attention` without its option objects. With lists, `x.k` and `x.v` are their first tensors, as batches."""
-    shapes = check(x, options, [tensor.shape[0] for tensor in k_list])
-    device = x.q.device
-    out = torch.empty(shapes.out_shape, dtype=shapes.out_dtype, device=device) if x.out is None else x.out
-    lse = x.lse
-    if lse is None and options.wants_lse:
-        lse = torch.empty(shapes.lse_shape, dtype=torch.float32, device=device)
-    if out.numel() == 0:
-        return out, lse
+def write_launches(
+    x: Operands, options: Options, shapes: Shapes, shared: tuple[bool, bool], lists: Listings | None, card: Card
+) -> tuple[Script, Demand | None]:
+    """The script, and the tables that it needs. Its inputs are the operands, the status word, and those tables.
 
-    capacities, listings = _list(k_list, v_list, shapes.dtype) if k_list else (None, None)
-    main_dim = _main_dim(x, shapes) if listings is None else shapes.key.dim
-    kv = _keys_and_values(x, shapes, x.k, x.v, x.page_table, main_dim, listings)
+    `shared` says whether `v` starts where `k` does, and the same of the prefix.
+    """
+    assert x.out is not None
+    main_dim = _main_dim(x, shapes) if lists is None else shapes.key.dim
+    kv = _keys_and_values(x, shapes, x.k, x.v, x.page_table, main_dim, shared[0], lists)
     lengths = LengthTables(
         *(x.query_starts, x.query_lens, x.query_padding, x.kv_starts, x.kv_lens, x.kv_padding),
-        *(capacities, x.prefix_length, _constant(shapes.has_prefix)),
+        *(x.kv_capacities, x.prefix_length, _constant(shapes.has_prefix)),
     )
     band = Band(options.band_first, options.band_last, _constant(options.top_left))
-    call = _Call(shapes, _query(x, main_dim), _scoring(x, options, shapes, main_dim), dense(lengths), band, device)
-    prefix_out, prefix_lse = _attend_to_prefix(call, x, main_dim) if shapes.prefix_rows else (None, None)
+    scoring, group = _scoring(x, options, shapes, main_dim), shapes.heads // shapes.key.heads
+    demand = None
+    if any(isinstance(member, Tensor) for member in lengths):
+        packed = x.query_starts is not None
+        max_rows = group * min(shapes.query_rows, (packed and options.max_query_len) or shapes.query_rows)
+        mean_rows = group * cdiv(shapes.query_rows, shapes.batch)
+        footprint = _footprint(shapes, scoring, kv, False)
+        heights = plan.heights(max_rows, mean_rows, group, packed and shapes.batch > 1, footprint, card)
+        demand = Demand(heights, group, packed, shapes.has_prefix, shapes[:6], (*band[:2], options.top_left))
+    extras = 1 if demand is None else 1 + len(demand.heights)
+    status, *tables = (stand_in(len(x) + extra, (1,), (1,), torch.int64) for extra in range(extras))
+    call = _Call(shapes, _query(x, main_dim), scoring, lengths, band, status, card, Script([*x, status, *tables]))
+
+    prefix_out, prefix_lse = _attend_to_prefix(call, x, main_dim, shared) if shapes.prefix_rows else (None, None)
     output = Output(
-        token_view(out),
-        None if lse is None else lse_view(lse),
+        token_view(x.out),
+        None if x.lse is None else lse_view(x.lse),
         None if x.sinks is None else View(x.sinks, x.sinks.stride()),
         prefix_out,
         prefix_lse,
@@ -90,49 +89,18 @@ def attend(
         _constant(options.keyless_offset),
     )
 
-    group = shapes.heads // shapes.key.heads
-    table_stride = 0 if x.page_table is None else x.page_table.stride(0)
-    if any(isinstance(member, Tensor) for member in lengths):
-        packed = x.query_starts is not None
-        max_rows = group * min(shapes.query_rows, (packed and options.max_query_len) or shapes.query_rows)
-        mean_rows = group * cdiv(shapes.query_rows, shapes.batch)
-        footprint = _footprint(call, kv, False)
-        heights = plan.heights(max_rows, mean_rows, group, packed and shapes.batch > 1, footprint, describe(device))
-        demand = Demand(heights, group, packed, shapes[:6], band)
-        tables = (Tables if schedule is None or k_list else schedule.tables)(demand, lengths, device)
+    if demand is not None:
+        table_stride = 0 if x.page_table is None else x.page_table.stride(0)
         scratches = [
-            _launch(call, kv, output, height.tiling, words, table_stride)
-            for height, words in zip(heights, tables.words, strict=True)
+            _launch(call, kv, output, height.tiling, table, table_stride)
+            for height, table in zip(demand.heights, tables, strict=True)
         ]
         _merge(call, kv, output, scratches)
     else:
         first, last = options.band_first, options.band_last
         span = shapes.kv_rows if first is None or last is None else max(last - first + 1, 0)
         _attend_uniformly(call, kv, output, shapes.batch, group * shapes.query_rows, shapes.kv_rows, span, False)
-    raise_reported(device)
-    return out, lse
-
-
-def upload(name: str, values: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Host integers on the device, without waiting for it."""
-    if device.type != "cuda":
-        return torch.tensor(values, dtype=dtype, device=device)
-    if torch.cuda.is_current_stream_capturing():
-        raise ValueError(
-            f"{name} is on the host, so every replay of this graph would reuse it; pass a tensor on {device}"
-        )
-    return torch.tensor(values, dtype=dtype, device="cpu", pin_memory=True).to(device, non_blocking=True)
-
-
-def _list(k_list: Sequence[Tensor], v_list: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[_Listing]]:
-    k_entries, k_packing, k_unit = directory_of("k", k_list, dtype)
-    v_entries, v_packing, v_unit = directory_of("v", v_list, dtype)
-    capacities = [tensor.shape[0] for tensor in k_list]
-    if capacities != [tensor.shape[0] for tensor in v_list]:
-        raise ValueError(f"v's tensors must have the lengths of k's, {capacities}, got {[len(v) for v in v_list]}")
-    words = upload("a list of k or v", k_entries + v_entries + capacities, torch.int64, k_list[0].device)
-    of_k, of_v, uploaded = words.split(len(k_entries))
-    return uploaded, [_Listing(k_packing, of_k, k_unit), _Listing(v_packing, of_v, v_unit)]
+    return call.script, demand
 
 
 def _main_dim(x: Operands, shapes: Shapes) -> int:
@@ -158,25 +126,30 @@ def _keys_and_values(
     v: Tensor,
     page_table: Tensor | None,
     main_dim: int,
-    listings: Sequence[_Listing] | None = None,
+    shared: bool,
+    lists: Listings | None = None,
 ) -> KeysAndValues:
-    of_k, of_v = listings or (_Listing(packing_of(k, shapes.dtype)), _Listing(packing_of(v, shapes.dtype)))
-    key = cache_argument(k, shapes.key, of_k.packing, main_dim, x.k_scale, x.k_offset, *of_k[1:])
-    value = cache_argument(v, shapes.value, of_v.packing, shapes.value.dim, x.v_scale, x.v_offset, *of_v[1:])
+    of_k: tuple[Tensor | None, int] = None, 1
+    of_v = of_rope = of_k
+    k_packing, v_packing = packing_of(k, shapes.dtype), packing_of(v, shapes.dtype)
+    if lists is not None and x.directories is not None:
+        directories = x.directories.split(3 * lists.count)
+        (k_packing, k_unit), (v_packing, v_unit), shared = lists.k, lists.v, lists.alike
+        of_k, of_v = (directories[0], k_unit), (directories[1], v_unit)
+        if lists.k_rope is not None:
+            of_rope = directories[2], lists.k_rope[1]
+    key = cache_argument(k, shapes.key, k_packing, main_dim, x.k_scale, x.k_offset, *of_k)
+    value = cache_argument(v, shapes.value, v_packing, shapes.value.dim, x.v_scale, x.v_offset, *of_v)
     rope = pages = None
     if x.k_rope is not None and shapes.rope is not None:
-        rope = cache_argument(x.k_rope, shapes.rope, "none", shapes.rope.dim)
+        rope = cache_argument(x.k_rope, shapes.rope, "none", shapes.rope.dim, None, None, *of_rope)
     elif main_dim < shapes.key.dim:
         tail = k[:, :, :, main_dim // k.shape[4] :] if k.ndim == 5 else k[..., main_dim:]
         rope = cache_argument(tail, shapes.key, "none", shapes.key.dim - main_dim)
     if page_table is not None:
         pages = Pages(page_table, page_table.stride(-1), k.shape[0], _constant(max(k.shape[1], 1)))
-    # Meta tensors all have address 0, so there storage tells them apart.
-    same_start = k.data_ptr() == v.data_ptr() and (not k.is_meta or k.untyped_storage() is v.untyped_storage())
-    same = (
-        same_start and not listings and key.words.strides == value.words.strides and key.format[:5] == value.format[:5]
-    )
-    return KeysAndValues(key, value, rope, pages, _constant(same and k.dtype == v.dtype))
+    same = shared and key.words.strides == value.words.strides and key.format[:5] == value.format[:5]
+    return KeysAndValues(key, value, rope, pages, _constant(same))
 
 
 def _scoring(x: Operands, options: Options, shapes: Shapes, main_dim: int) -> Scoring:
@@ -216,14 +189,14 @@ def _width(cache: Cache | None) -> int:
     return 0 if cache is None else cache.format.BLOCK.value * cache.format.PIECES.value
 
 
-def _footprint(call: _Call, kv: KeysAndValues, is_prefix: bool) -> plan.Footprint:
-    scoring, operand = call.scoring, call.shapes.dtype.itemsize
+def _footprint(shapes: Shapes, scoring: Scoring, kv: KeysAndValues, is_prefix: bool) -> plan.Footprint:
+    operand = shapes.dtype.itemsize
     caches = [cache for cache in (kv.key, kv.rope, None if kv.VALUE_IS_KEY else kv.value) if cache is not None]
     planes = [plane for plane in (scoring.bias, scoring.mask) if plane is not None]
     for cache in (kv.key, kv.value) if is_prefix else ():
         if cache.format.SCALES.value == "position":
             planes += [factors for factors in (cache.scale, cache.offset) if factors is not None]
-    converted = [cache for cache in caches if cache.words.data.dtype != call.shapes.dtype or operand == 4]
+    converted = [cache for cache in caches if cache.words.data.dtype != shapes.dtype or operand == 4]
     return plan.Footprint(
         query_bytes=(_width(kv.key) + _width(kv.rope)) * operand * (operand // 2),  # fp32 is split into two tf32
         value_width=_width(kv.value),
@@ -235,15 +208,15 @@ def _footprint(call: _Call, kv: KeysAndValues, is_prefix: bool) -> plan.Footprin
     )
 
 
-def _attend_to_prefix(call: _Call, x: Operands, main_dim: int) -> tuple[View, View]:
+def _attend_to_prefix(call: _Call, x: Operands, main_dim: int, shared: tuple[bool, bool]) -> tuple[View, View]:
     """Run all the batch's queries against the prefix as one sequence. The main pass folds the result into its own."""
     shapes = call.shapes
     if x.prefix_key is not None and x.prefix_value is not None:
-        kv = _keys_and_values(x, shapes, x.prefix_key, x.prefix_value, None, main_dim)
+        kv = _keys_and_values(x, shapes, x.prefix_key, x.prefix_value, None, main_dim, shared[1])
     else:
-        kv = _keys_and_values(x, shapes, x.k, x.v, x.prefix_pages, main_dim)
-    out = token_view(torch.empty(shapes.out_shape, dtype=torch.float32, device=call.device))
-    lse = token_view(torch.empty((*shapes.out_shape[:-1], 1), dtype=torch.float32, device=call.device))
+        kv = _keys_and_values(x, shapes, x.k, x.v, x.prefix_pages, main_dim, shared[0])
+    out = token_view(call.script.scratch(*shapes.out_shape))
+    lse = token_view(call.script.scratch(*shapes.out_shape[:-1], 1))
     output = plain_output(out, lse, -math.inf)
     rows = math.prod(shapes.out_shape[:-1]) // shapes.key.heads
     _attend_uniformly(call, kv, output, 1, rows, shapes.prefix_rows, shapes.prefix_rows, True)
@@ -253,8 +226,8 @@ def _attend_to_prefix(call: _Call, x: Operands, main_dim: int) -> tuple[View, Vi
 def _attend_uniformly(
     call: _Call, kv: KeysAndValues, output: Output, sequences: int, rows: int, keys: int, span: int, is_prefix: bool
 ) -> None:
-    footprint = _footprint(call, kv, is_prefix)
-    tiling = plan.tiling(min(rows, 128), footprint, describe(call.device))
+    footprint = _footprint(call.shapes, call.scoring, kv, is_prefix)
+    tiling = plan.tiling(min(rows, 128), footprint, call.card)
     line = plan.line(sequences, rows, call.shapes.key.heads, keys, span, tiling, footprint.key_bytes)
     _merge(call, kv, output, [_launch(call, kv, output, tiling, line, 0, is_prefix)])
 
@@ -273,8 +246,7 @@ def _launch(
     table, line = (work, plan.Line(0, 0, 0, 0, tiling.programs, True)) if isinstance(work, Tensor) else (None, work)
     scratch = None
     if line.cut:
-        size = line.programs * record_size.fn(tiling.block_m, block_v)
-        records = torch.empty(size, dtype=torch.float32, device=call.device)
+        records = call.script.scratch(line.programs, record_size.fn(tiling.block_m, block_v))
         scratch = Scratch(
             records, line.programs, *map(_constant, (tiling.block_m, *plan.merge_tile(tiling.block_m, block_v)))
         )
@@ -286,12 +258,11 @@ def _launch(
         block_v,
         is_prefix,
     )
-    launch(
+    call.script.launch(
         attention_kernel,
         (line.programs,),
-        call.device,
         *(call.query, kv, call.scoring, output, call.lengths, call.band),
-        *(table, scratch and scratch.records, status_word(call.device), table_stride, shapes.key.heads),
+        *(table, scratch and scratch.records, call.status, table_stride, shapes.key.heads),
         *line[:4],
         *shapes[:6],
         SPEC=spec,
@@ -311,4 +282,4 @@ def _merge(call: _Call, kv: KeysAndValues, output: Output, scratches: Sequence[S
         programs = max(scratch.programs for scratch in cut)
         chunks = max(scratch.BLOCK_M.value // scratch.ROWS.value for scratch in cut)
         grid = (programs, chunks, len(cut))
-        launch(merge_parts_kernel, grid, call.device, cut, output, DIM=call.shapes.value.dim, BLOCK_V=_width(kv.value))
+        call.script.launch(merge_parts_kernel, grid, cut, output, DIM=call.shapes.value.dim, BLOCK_V=_width(kv.value))

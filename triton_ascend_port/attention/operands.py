@@ -1,12 +1,11 @@
 """One call as flat tensors and scalars, and everything that the host can check about it."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..runtime.checks import FLOATS, INDICES, check_dtype, check_tensor, common_device
+from ..runtime.checks import FLOATS, INDICES, check_dtype, check_tensor
 from .storage import BYTES, MAX_DIM, Stored, broadcast_strides, describe_cache
 
 FLAGS = (torch.bool, torch.int8, torch.uint8)
@@ -45,6 +44,8 @@ class Operands(NamedTuple):
     probability_scale: Tensor | None
     out_scale: Tensor | None
     out_offset: Tensor | None
+    kv_capacities: Tensor | None  # of lists of tensors, whose first ones are then `k`, `v` and `k_rope`
+    directories: Tensor | None
 
 
 class Options(NamedTuple):
@@ -87,12 +88,8 @@ class Shapes(NamedTuple):
     lse_shape: tuple[int, ...]
 
 
-def check(x: Operands, options: Options, listed: Sequence[int] = ()) -> Shapes:
-    """Refuse what cannot run. `listed` gives the lengths of a list of caches, whose first is `x.k`."""
-    for name, tensor in zip(x._fields, x, strict=True):
-        if tensor is not None:
-            check_tensor(name, tensor)
-    common_device(**x._asdict())
+def check(x: Operands, options: Options, listed: tuple[int, int] | None) -> Shapes:
+    """Refuse what cannot run. `listed` is the number of tensors in lists of caches, and the most keys in one."""
     packed = x.query_starts is not None
     check_tensor("q", x.q, (*FLOATS, *BYTES))
     if x.q.ndim != (3 if packed else 4):
@@ -119,7 +116,7 @@ def check(x: Operands, options: Options, listed: Sequence[int] = ()) -> Shapes:
         raise ValueError(f"q {list(x.q.shape)} or its {kv_rows + prefix_rows} keys pass the limit of {MAX_TOKENS} rows")
 
     # What the device's lengths will be checked against; without them, the check is made here.
-    known_keys = None if x.kv_lens is not None or x.kv_starts is not None else max(listed, default=kv_rows)
+    known_keys = None if x.kv_lens is not None or x.kv_starts is not None else kv_rows
     known_keys = None if known_keys is None or x.prefix_length is not None else known_keys + prefix_rows
     planes = _check_planes(x, options, batch, heads, has_prefix)
     columns = {name: plane.shape[-1] for name, plane in planes.items()}
@@ -178,11 +175,13 @@ def _check_rope(x: Operands, key: Stored, batch: int) -> Stored | None:
     return rope
 
 
+def compute_dtype(x: Operands) -> torch.dtype:
+    return x.q.dtype if x.q.dtype in FLOATS else torch.float16 if x.q_rope is None else x.q_rope.dtype
+
+
 def _check_dtypes(x: Operands) -> torch.dtype:
-    if x.q.dtype in FLOATS:
-        dtype = x.q.dtype
-    else:
-        dtype = torch.float16 if x.q_rope is None else x.q_rope.dtype
+    dtype = compute_dtype(x)
+    if x.q.dtype not in FLOATS:
         check_dtype("k, with a quantised q,", x.k.dtype, (*BYTES, torch.int32))
     for name, data, scale in (("k", x.k, x.k_scale), ("v", x.v, x.v_scale)):
         if data.dtype not in FLOATS and scale is None:
@@ -199,7 +198,7 @@ def _check_dtypes(x: Operands) -> torch.dtype:
     return dtype
 
 
-def _check_lengths(x: Operands, batch: int, key: Stored, listed: Sequence[int]) -> int:
+def _check_lengths(x: Operands, batch: int, key: Stored, listed: tuple[int, int] | None) -> int:
     """Returns the most keys that a length may count."""
     for name, tensor, size in (
         ("query_starts", x.query_starts, max(batch, 0) + 1),
@@ -234,12 +233,12 @@ def _check_lengths(x: Operands, batch: int, key: Stored, listed: Sequence[int]) 
             f"or [tokens, heads, dim] with lengths.kv_starts; got {list(x.k.shape)}"
         )
     if listed:
-        for name in ("page_table", "kv_padding", "k_rope"):
+        for name in ("page_table", "kv_padding"):
             if getattr(x, name) is not None:
                 raise ValueError(f"{name} cannot be used with lists of k and v")
-        if len(listed) != batch:
-            raise ValueError(f"k must list a tensor for each of {batch} sequences, got {len(listed)}")
-        return max(listed)
+        if listed[0] != batch:
+            raise ValueError(f"k must list a tensor for each of {batch} sequences, got {listed[0]}")
+        return listed[1]
     if x.page_table is not None:
         check_tensor("page_table", x.page_table, INDICES, (batch, "pages"))
         return x.page_table.shape[1] * key.slots[1] if key.slots[0] else 0

@@ -1,5 +1,6 @@
 """The host's side of the balanced schedule: its tables, and their reuse across layers."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,14 +20,15 @@ class Demand(NamedTuple):
     heights: tuple[Height, ...]
     group: int
     packed: bool
+    has_prefix: bool
     sizes: tuple
-    band: Band
+    band: tuple[int | None, int | None, bool]
 
 
 class Tables:
-    """One table for each tile height, made from `lengths` by a single launch."""
+    """One table for each tile height, made from the tensors of `LengthTables` by a single launch."""
 
-    def __init__(self, demand: Demand, lengths: LengthTables, device: torch.device) -> None:
+    def __init__(self, demand: Demand, lengths: Sequence[Tensor | None], device: torch.device) -> None:
         self._demand, self._lengths, self._device = demand, lengths, device
         batch, query_rows = demand.sizes[:2]
         blocks = cdiv(query_rows * demand.group, min(height.tiling.block_m for height in demand.heights))
@@ -41,13 +43,11 @@ class Tables:
 
     def refresh(self) -> None:
         demand, device = self._demand, self._device
-        arguments = (self._tables, dense(self._lengths), demand.band, status_word(device), self._capacity)
+        tensors = (None if tensor is None else tensor.contiguous() for tensor in self._lengths)
+        lengths = LengthTables._make((*tensors, tl.constexpr(demand.has_prefix)))
+        band = Band(*demand.band[:2], tl.constexpr(demand.band[2]))
+        arguments = (self._tables, lengths, band, status_word(device), self._capacity)
         launch(schedule_kernel, (len(self.words),), device, *arguments, *demand.sizes, GROUP=demand.group, num_warps=8)
-
-
-def dense(lengths: LengthTables) -> LengthTables:
-    """The kernels read lengths without strides."""
-    return LengthTables._make(member.contiguous() if isinstance(member, Tensor) else member for member in lengths)
 
 
 class AttentionSchedule:
@@ -71,9 +71,9 @@ class AttentionSchedule:
             tables.refresh()
         raise_reported()
 
-    def tables(self, demand: Demand, lengths: LengthTables, device: torch.device) -> Tables:
-        prefix_len = None if lengths.prefix_len is None else lengths.prefix_len.data_ptr()
-        key = (demand, lengths.HAS_PREFIX, prefix_len, launches_run())
+    def tables(self, demand: Demand, lengths: Sequence[Tensor | None], device: torch.device) -> Tables:
+        prefix_len = None if lengths[-1] is None else lengths[-1].data_ptr()
+        key = (demand, prefix_len, launches_run())
         tables = self._tables.get(key)
         if tables is None:
             tables = Tables(demand, lengths, device)

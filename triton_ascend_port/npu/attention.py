@@ -11,6 +11,7 @@ from ..attention import append_kv, merge_attention
 from ..runtime.checks import FLOATS, check_int, check_tensor
 from .attention_call import Call
 from .attention_layouts import paged
+from .attention_memo import attend
 from .attention_names import V2_NAMES, in_ascend_terms
 
 __all__ = [
@@ -74,7 +75,7 @@ def npu_fused_infer_attention_score(
     layout after any underscore, and the fp32 lse: `[B, N, S, 1]`, `[T, N, 1]` when packed, or `[0]` without the flag.
     `.out(..., out=[attention_out, softmax_lse])` writes to the caller's tensors.
     """
-    return Call(locals()).run()
+    return attend(locals(), {})
 
 
 def npu_fused_infer_attention_score_v2(
@@ -126,16 +127,16 @@ def npu_fused_infer_attention_score_v2(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`npu_fused_infer_attention_score` under other names, with `learnable_sink` `[N]` and int8 or fp8 queries."""
-    return Call(locals(), V2_NAMES).run()
+    return attend(locals(), V2_NAMES)
 
 
 def _add_variants(function: Any, names: dict[str, str]) -> Callable[..., Tensor]:
     """Give `function` its `.out`, and return its workspace query."""
 
-    def bind(query: Any, key: Any, value: Any, options: dict[str, Any]) -> Call:
+    def bind(query: Any, key: Any, value: Any, options: dict[str, Any]) -> dict[str, Any]:
         if unknown := options.keys() - function.__kwdefaults__.keys():
             raise TypeError(f"{function.__name__}() got an unexpected keyword argument {min(unknown)!r}")
-        return Call({"query": query, "key": key, "value": value} | function.__kwdefaults__ | options, names)
+        return {"query": query, "key": key, "value": value, **function.__kwdefaults__, **options}
 
     def out(
         query: Any, key: Any, value: Any, *, out: Sequence[Tensor], workspace: Tensor | None = None, **options: Any
@@ -143,11 +144,11 @@ def _add_variants(function: Any, names: dict[str, str]) -> Callable[..., Tensor]
         """Fill and return `out=[attention_out, softmax_lse]`. Without the lse flag the second is left alone."""
         if not isinstance(out, list | tuple) or len(out) != 2:
             raise TypeError(f"out must be [attention_out, softmax_lse], got {type(out).__name__}")
-        return bind(query, key, value, options).run(*out)
+        return attend(bind(query, key, value, options), names, *out)
 
     def get_max_workspace(query: Tensor, key: Any, value: Any, **options: Any) -> Tensor:
         """A token 1-D tensor in `query`'s dtype. Scratch memory comes from torch's allocator, which graphs capture."""
-        bind(query, key, value, options)
+        Call(bind(query, key, value, options), names)
         return query.new_empty(1)
 
     function.out = out

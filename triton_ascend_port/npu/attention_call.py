@@ -1,4 +1,4 @@
-"""Translates one call of Ascend's fused inference attention into a call of `fused_attention`."""
+"""Translates one call of Ascend's fused inference attention into `fused_attention`'s arguments."""
 
 import itertools
 import math
@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention import EmptyRows, Lengths, Mask, OutputQuantization, Quantized, SharedPrefix, fused_attention
-from ..attention.launches import upload
+from ..attention import EmptyRows, Lengths, Mask, OutputQuantization, Quantized, SharedPrefix
+from ..attention.api import flatten
+from ..attention.calls import FlatCall, upload
 from ..attention.operands import FLAGS
 from ..attention.storage import BYTES
 from ..runtime.checks import FLOATS, HALF_FLOATS, INDICES, check_dtype, check_int, check_tensor
-from .attention_layouts import LAYOUTS, PACKED, native, paged, shape_in
-from .attention_names import NATIVE_NAMES, in_ascend_terms
-from .attention_scales import per_channel, quantized_cache, query_scale, single_scale
+from .attention_layouts import LAYOUTS, PACKED, native, one_sequence, paged, shape_in, shared_prefix
+from .attention_names import in_version_terms
+from .attention_scales import output_factors, quantized_cache, query_scale, single_scale
 
 _PAIRS = (
     ("query_rope", "key_rope"),
@@ -38,12 +39,13 @@ _KEYLESS_DECODE_LSE = -3.4e38
 
 
 class Call:
-    def __init__(self, arguments: dict[str, Any], names: dict[str, str] | None = None) -> None:
-        self._arguments, self._names = arguments, names or {}
+    def __init__(self, arguments: dict[str, Any], names: dict[str, str]) -> None:
+        self._arguments, self._names = arguments, names
+        self.uploads: list[Tensor] = []
         self._host_lengths: dict[str, list[int]] = {}
         for name in ("actual_seq_lengths", "actual_seq_lengths_kv", "actual_shared_prefix_len"):
             if isinstance(self[name], list | tuple) and not self[name]:
-                arguments[self._name(name)] = None
+                arguments[self.name(name)] = None
         if self["input_layout"] not in LAYOUTS:
             raise ValueError(f"input_layout must be one of {', '.join(LAYOUTS)}; got {self['input_layout']!r}")
         self._layout, self._out_layout = LAYOUTS[self["input_layout"]]
@@ -51,12 +53,12 @@ class Call:
         self._heads = self._int("num_heads", 1)
         self._kv_heads = self._int("num_key_value_heads", 0) or self._heads
         if self._heads % self._kv_heads:
-            name = self._name("num_heads")
+            name = self.name("num_heads")
             raise ValueError(f"{name} ({self._heads}) must be a multiple of num_key_value_heads ({self._kv_heads})")
         self._int("inner_precise", 0, 3)
         for name, needed in _NEEDS:
             if self[name] is not None:
-                self._require(needed, self._name(name))
+                self._require(needed, self.name(name))
         for name, stated in arguments.items() if names else ():
             if stated is not None and name.endswith("_dtype") and name != "out_dtype":
                 if stated != getattr(arguments.get(name.removesuffix("_dtype")), "dtype", None):
@@ -70,17 +72,18 @@ class Call:
         """An argument, or None if this version lacks it."""
         return self._arguments.get(self._names.get(name, name))
 
-    def _name(self, name: str) -> str:
+    def name(self, name: str) -> str:
         return self._names.get(name, name)
 
     def _int(self, name: str, low: int, high: int | None = None) -> int:
-        return check_int(self._name(name), self[name], low, high)
+        return check_int(self.name(name), self[name], low, high)
 
     def _require(self, name: str, by: str) -> None:
         if self[name] is None:
-            raise ValueError(f"{by} needs {self._name(name)}")
+            raise ValueError(f"{by} needs {self.name(name)}")
 
-    def run(self, out: Tensor | None = None, lse: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def translate(self, out: Tensor | None, lse: Tensor | None) -> tuple[FlatCall | None, Tensor, Tensor]:
+        """The native call, or None if there is nothing to attend to, and the two results that it will fill."""
         q, heads = self._q, self._heads
         k, v = self._cache("key"), self._cache("value")
         value_dim = _head_size(v)
@@ -103,17 +106,20 @@ class Call:
         if q.numel() == 0 or (no_keys and self["key_shared_prefix"] is None):
             if native_lse is not None:
                 native_lse.fill_(math.inf)
-            return out.zero_(), lse
+            return None, out.zero_(), lse
 
         lengths = self._lengths(k, plain_decode)
         table, rope, quantize_out = self["block_table"], None, None
         if table is not None and table.shape[0] > self._batch:
             table = table[: self._batch]
         if has_rope:
-            rope = native("query_rope", self["query_rope"], self._layout, heads), self._cache("key_rope")
+            key_rope = self._cache("key_rope")
+            if isinstance(k, list) and isinstance(key_rope, Tensor) and len(key_rope) == len(k):
+                key_rope = [rows[: len(keys)] for rows, keys in zip(key_rope, k, strict=True)]
+            rope = native("query_rope", self["query_rope"], self._layout, heads), key_rope
         if self["quant_scale2"] is not None:
             scale, offset = (
-                None if self[name] is None else per_channel(self._name(name), self[name], heads, value_dim)
+                None if self[name] is None else output_factors(self.name(name), self[name], heads, value_dim)
                 for name in ("quant_scale2", "quant_offset2")
             )
             quantize_out = OutputQuantization(scale, offset, dtype)  # type: ignore[arg-type]
@@ -135,19 +141,18 @@ class Call:
             "lse": native_lse,
         }
         try:
-            fused_attention(*inputs, **options)
+            return flatten(*inputs, **options), out, lse
         except (TypeError, ValueError) as error:
-            raise in_ascend_terms(error, {ours: self._name(name) for ours, name in NATIVE_NAMES.items()}) from None
-        return out, lse
+            raise in_version_terms(error, self._names) from None
 
     def _out_dtype(self) -> torch.dtype:
         asked, query = self["out_dtype"], self._q.dtype
         if self["quant_scale2"] is not None:
             allowed = list(BYTES)
         elif query in BYTES:
-            allowed = [getattr(self["query_rope"], "dtype", torch.float16), *HALF_FLOATS]
+            allowed = [getattr(self["query_rope"], "dtype", torch.float16), *FLOATS]
         else:
-            allowed = [query]
+            return query
         if asked is not None:
             check_dtype("out_dtype", asked, allowed)
         return asked or allowed[0]
@@ -161,19 +166,13 @@ class Call:
             elif self._packed or self["block_table"] is not None or not given:
                 raise ValueError(f"{name} as a list needs a tensor for each batch, no block_table and no packed layout")
             else:
-                return [self._one_sequence(f"{name}[{index}]", tensor) for index, tensor in enumerate(given)]
+                return [one_sequence(f"{name}[{index}]", tensor, layout, heads) for index, tensor in enumerate(given)]
         if self["block_table"] is None:
             return native(name, given, layout, heads)
         cache = paged(name, given, heads, self._int("block_size", 1))
         if cache.ndim == 5 and cache.dtype == torch.int32:
             raise ValueError(f"{name} is int4 in the NZ form, whose order upstream does not document; use another form")
         return cache
-
-    def _one_sequence(self, name: str, tensor: Tensor) -> Tensor:
-        tokens = native(name, tensor, self._layout, self._kv_heads)
-        if tokens.ndim == 4 and tokens.shape[0] != 1:
-            raise ValueError(f"{name} must have a batch size of 1, got {list(tensor.shape)}")
-        return tokens if self._packed else tokens[0]
 
     def _lengths(self, k: Tensor | list[Tensor], plain_decode: bool) -> Lengths:
         query_starts = query_lens = query_padding = kv_starts = kv_lens = kv_padding = None
@@ -208,7 +207,7 @@ class Call:
 
     def _integers(self, argument: str, count: int, limit: int | None, cumulative: bool = False) -> Tensor:
         """`count` integers on the device, after a 0 if they are cumulative. Those from the host are checked here."""
-        given, name, device = self[argument], self._name(argument), self._q.device
+        given, name, device = self[argument], self.name(argument), self._q.device
         on_device = isinstance(given, Tensor) and given.device == device
         if on_device:
             check_tensor(name, given, INDICES)
@@ -235,7 +234,9 @@ class Call:
                 rule = "be cumulative, never fall, and end at or below" if cumulative else "lie between 0 and"
                 raise ValueError(f"{name} must {rule} {limit}, got {values}")
             self._host_lengths[argument] = lengths
-        return upload(name, [0] * cumulative + values, torch.int64 if limit is None else torch.int32, device)
+        dtype = torch.int64 if limit is None else torch.int32
+        self.uploads.append(upload(name, [0] * cumulative + values, dtype, device))
+        return self.uploads[-1]
 
     def _mask(self, windowed: bool) -> Mask | None:
         mode, mask = self._int("sparse_mode", 0), self["atten_mask"]
@@ -276,16 +277,18 @@ class Call:
             queries = [self._rows] * self._batch
         for count, keys in zip(queries or (), self._host_lengths.get("actual_seq_lengths_kv", ()), strict=False):
             if 0 < keys < count:
-                name = self._name("actual_seq_lengths_kv")
+                name = self.name("actual_seq_lengths_kv")
                 raise ValueError(f"sparse_mode 9 needs a key for each query, but {name} has {keys} for {count}")
 
     def _check_plane(self, name: str, plane: Tensor, heads: int) -> None:
         rows = max(self._host_lengths.get("actual_seq_lengths", [1])) if self._packed else self._rows
+        keys = max(self._host_lengths.get("actual_seq_lengths_kv", ()), default=0)
         if (
             plane.ndim != 4
             or plane.shape[0] not in (1, self._batch)
             or plane.shape[1] != heads
             or plane.shape[2] < rows
+            or plane.shape[3] < keys
         ):
             wanted = f"[{self._batch} or 1, {heads}, at least {rows}, at least the KV length]"
             raise ValueError(f"{name} must be {wanted}, got {list(self[name].shape)}")
@@ -299,7 +302,10 @@ class Call:
     def _prefix(self) -> SharedPrefix | None:
         if self["key_shared_prefix"] is None:
             return None
-        key, value = (self._one_sequence(name, self[name]) for name in ("key_shared_prefix", "value_shared_prefix"))
+        key, value = (
+            shared_prefix(name, self[name], self._layout, self._kv_heads, self["block_table"] is not None)
+            for name in ("key_shared_prefix", "value_shared_prefix")
+        )
         if self["actual_shared_prefix_len"] is None:
             return SharedPrefix(key, value)
         return SharedPrefix(key, value, self._integers("actual_shared_prefix_len", 1, len(key)))
@@ -331,7 +337,7 @@ class Call:
         if separate:
             modes = [self._int(f"{side}_antiquant_mode", 0, 5) for side in ("key", "value")]
             factors = [
-                {self._name(name): self[name] for name in (f"{side}_antiquant_scale", f"{side}_antiquant_offset")}
+                {self.name(name): self[name] for name in (f"{side}_antiquant_scale", f"{side}_antiquant_offset")}
                 for side in ("key", "value")
             ]
         else:
@@ -342,7 +348,7 @@ class Call:
                     raise ValueError(f"{name} must be a tensor with a leading size of 2, for key and value")
             factors = [{name: x if x is None else x[side] for name, x in both.items()} for side in (0, 1)]
         query: Tensor | Quantized = q
-        key_mode, value_mode = self._name("key_antiquant_mode"), self._name("value_antiquant_mode")
+        key_mode, value_mode = self.name("key_antiquant_mode"), self.name("value_antiquant_mode")
         if q.dtype in BYTES:
             query = Quantized(q, query_scale(self["dequant_scale_query"], self["query_quant_mode"], q, self._layout))
             if modes[0] == 3 and self["block_table"] is not None:

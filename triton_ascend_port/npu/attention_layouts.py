@@ -27,6 +27,26 @@ def native(name: str, tensor: Tensor, layout: str, heads: int) -> Tensor:
     return tensor if layout in ("BSND", "TND") else tensor.transpose(-3, -2)
 
 
+def one_sequence(name: str, tensor: Tensor, layout: str, heads: int) -> Tensor:
+    """`[tokens, heads, dim]` from a tensor with a batch size of 1."""
+    tokens = native(name, tensor, layout, heads)
+    if tokens.ndim == 4 and tokens.shape[0] != 1:
+        raise ValueError(f"{name} must have a batch size of 1, got {list(tensor.shape)}")
+    return tokens[0] if tokens.ndim == 4 else tokens
+
+
+def shared_prefix(name: str, tensor: Tensor, layout: str, heads: int, is_paged: bool) -> Tensor:
+    """`[tokens, heads, dim]`. Upstream has no prefix for packed or paged keys, so each natural spelling is taken."""
+    spellings = [layout, *{"TND": ["BSND"], "NTD": ["BNSD"]}.get(layout, []), *["BSH", "BNSD"] * is_paged]
+    errors = []
+    for spelling in spellings:
+        try:
+            return one_sequence(name, tensor, spelling, heads)
+        except ValueError as error:
+            errors.append(error)
+    raise errors[0]
+
+
 def shape_in(layout: str, batch: int, tokens: int, heads: int, dim: int) -> list[int]:
     sizes = {"B": batch, "S": tokens, "T": tokens, "N": heads, "D": dim, "H": heads * dim}
     return [sizes[axis] for axis in layout]

@@ -40,6 +40,7 @@ NATIVE_NAMES = {
     "prefix.key": "key_shared_prefix",
     "prefix_value": "value_shared_prefix",
     "prefix.value": "value_shared_prefix",
+    "prefix_length": "actual_shared_prefix_len",
     "prefix.length": "actual_shared_prefix_len",
     "mask": "atten_mask",
     "bias": "pse_shift",
@@ -52,3 +53,8 @@ NATIVE_NAMES = {
 def in_ascend_terms(error: Exception, names: dict[str, str]) -> Exception:
     """A native function's error, with its arguments called what the caller called them."""
     return type(error)(re.sub(r"(?:lengths\.)?(\w+(?:\.\w+)?)", lambda word: names.get(word[1], word[0]), str(error)))
+
+
+def in_version_terms(error: Exception, names: dict[str, str]) -> Exception:
+    """The same for attention, in the version whose `names` differ from the first's."""
+    return in_ascend_terms(error, {ours: names.get(name, name) for ours, name in NATIVE_NAMES.items()})

@@ -21,6 +21,12 @@ def per_channel(name: str, factors: Tensor, heads: int, dim: int) -> Tensor:
     return factors.reshape(heads, dim)
 
 
+def output_factors(name: str, factors: Tensor, heads: int, dim: int) -> Tensor:
+    """The output's scale or offset, which is read flat whatever its shape."""
+    check_tensor(name, factors, FLOATS)
+    return factors.reshape(heads, dim) if factors.numel() == heads * dim else per_channel(name, factors, heads, dim)
+
+
 def quantized_cache(
     data: Tensor | list[Tensor], factors: dict[str, Tensor | None], mode: int, batch: int, dim: int
 ) -> Quantized:
