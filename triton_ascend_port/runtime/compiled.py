@@ -21,7 +21,8 @@ def run_compiled(kernel: JITFunction, grid: Sequence[int], args: tuple, options:
     arguments, specialization, settings = kernel.device_caches[device][-1](*args, **options)
     key = (kernel.fn, device, *specialization, *settings.items())
     compiled = _variants.get(key)
-    if compiled is None or knobs.runtime.launch_enter_hook.calls:  # profilers listen on that hook
+    hook = knobs.runtime.launch_enter_hook  # profilers add to this chain, or put a function in its place
+    if compiled is None or getattr(hook, "calls", hook):
         _variants[key] = kernel.run(*args, grid=grid, warmup=False, **options)
         return
     x, y, z = (*grid, 1, 1)[:3]

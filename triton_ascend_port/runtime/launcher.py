@@ -1,6 +1,7 @@
 """The one way to launch a kernel: compiled on CUDA, interpreted on the CPU, or diverted and not run."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -17,6 +18,7 @@ nested_tuples.mend()
 Diversion = Callable[[JITFunction, Sequence[int], tuple, dict[str, Any]], Any]
 
 _diversion: ContextVar[Diversion | None] = ContextVar("diversion", default=None)
+_loading = threading.Lock()
 
 
 def launch(kernel: JITFunction, grid: Sequence[int], device: torch.device, /, *args: Any, **options: Any) -> None:
@@ -60,6 +62,9 @@ def preload() -> contextlib.AbstractContextManager[None]:
 
     Loading a kernel can wait for the whole device, so ranks that share a process load everything before one spins.
     """
-    return diverted(
-        lambda kernel, grid, args, options: kernel.run(*args, grid=grid, warmup=True, **options)._init_handles()
-    )
+    return diverted(_load)
+
+
+def _load(kernel: JITFunction, grid: Sequence[int], args: tuple, options: dict[str, Any]) -> None:
+    with _loading:  # or every rank compiles the same kernel, and one's entry in Triton's cache can replace another's
+        kernel.run(*args, grid=grid, warmup=True, **options)._init_handles()

@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import threading
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,6 +13,8 @@ Run = Callable[[], object]
 
 _SAMPLES = 7
 _CALLS = 8  # in one sample
+
+_capturing = threading.Lock()  # torch allows a process one capture at a time, and ranks may be threads
 
 
 class Timing(NamedTuple):
@@ -30,29 +33,47 @@ def device_time(
     if device.type != "cuda":
         return wall_time(run, device, meet=meet)
     evict: Run = _filler(device).sum if cold else lambda: None
-    run()
-    evict()
-    loaded = _graph(lambda: (evict(), run()), meet)
-    empty = _graph(evict, meet) if cold else None
-    samples = [_replay(loaded, meet) - (_replay(empty, meet) if empty else 0.0) for _ in range(_SAMPLES + 1)]
+    with torch.cuda.stream(_capturable_stream(device)):
+        run()  # on the stream of the capture, so that what is kept for each stream is made outside the graph
+        evict()
+        loaded = _graph(lambda: (evict(), run()), meet)
+        empty = _graph(evict, meet) if cold else None
+        samples = [_replay(loaded, meet) - (_replay(empty, meet) if empty else 0.0) for _ in range(_SAMPLES + 1)]
     return _summary(samples[1:])
 
 
-def wall_time(run: Run, device: torch.device, *, meet: Callable[[], None] = lambda: None) -> Timing:
-    """Time back-to-back eager calls, host overhead included."""
-    on_gpu = device.type == "cuda"
-    calls = 10 * _CALLS if on_gpu else 1
+def wall_time(run: Run, device: torch.device, *, calls: int = 80, meet: Callable[[], None] = lambda: None) -> Timing:
+    """Time back-to-back eager calls, host overhead included. The CPU makes only one."""
+    meet()
+    if device.type != "cuda":
+        start = time.perf_counter()
+        run()
+        return Timing((time.perf_counter() - start) * 1e6, 0.0)
 
     def sample() -> float:
-        meet()
         start = time.perf_counter()
         for _ in range(calls):
             run()
-        if on_gpu:
-            torch.cuda.current_stream().synchronize()
+        torch.cuda.current_stream(device).synchronize()
         return (time.perf_counter() - start) * 1e6 / calls
 
-    return _summary([sample() for _ in range(_SAMPLES + 1)][1:] if on_gpu else [sample()])
+    # The first sample warms up, and brings the ranks into step more closely than a host barrier does.
+    return _summary([sample() for _ in range(_SAMPLES + 1)][1:])
+
+
+def _capturable_stream(device: torch.device) -> torch.cuda.Stream:
+    """The current stream, or in place of the default one, which cannot be captured, another that follows it."""
+    current = torch.cuda.current_stream(device)
+    if current != torch.cuda.default_stream(device):
+        return current
+    side = _side_stream(device)
+    side.wait_stream(current)
+    return side
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 @functools.cache
@@ -65,7 +86,7 @@ def _graph(step: Run, meet: Callable[[], None]) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     torch.cuda.current_stream().synchronize()
     meet()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with _capturing:
         graph.capture_begin(capture_error_mode="thread_local")
         try:
             for _ in range(_CALLS):
