@@ -8,7 +8,7 @@ import torch
 
 import triton_ascend_port as tap
 from tests.support.ranks import run_ranks
-from triton_ascend_port.demos import tour, trials
+from triton_ascend_port.demos import real_model, tour, trials
 
 pytestmark = pytest.mark.end_to_end
 
@@ -56,6 +56,40 @@ def test_a_real_model():
     assert finished.returncode == 0, finished.stdout + finished.stderr
     assert "The capital of France is Paris" in finished.stdout
     assert finished.stdout.count(" ok") == 5
+
+
+SIZES = {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "name", "up", "down"),
+    [
+        ("llama", {"intermediate_size": 48}, "model.layers.0.mlp", (48, 32), (32, 48)),
+        ("phi3", {"intermediate_size": 48, "pad_token_id": 0}, "model.layers.0.mlp", (96, 32), (32, 48)),
+        ("gpt2", {}, "transformer.h.0.mlp", (128, 32), (32, 128)),
+        (
+            "mixtral",
+            {"intermediate_size": 48, "num_key_value_heads": 1},
+            "model.layers.0.self_attn",
+            (16, 32),
+            (32, 32),
+        ),
+    ],
+)
+def test_a_layer_is_found_in_each_family(family, sizes, name, up, down):
+    transformers = pytest.importorskip("transformers")
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SIZES, **sizes))
+    found, tensors = real_model.middle_mlp(model.eval(), torch.tensor([[5, 6, 7]]))
+    assert found == name
+    assert [each.shape for each in tensors] == [(3, 32), up, (3, down[1]), down, (3, 32)]
+    torch.testing.assert_close(tensors[2] @ tensors[3].T, tensors[4], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_without_a_tokenizer_bytes_are_tokens(family, tmp_path):
+    pytest.importorskip("transformers").AutoConfig.for_model(family, **SIZES).save_pretrained(tmp_path)
+    tokens, spell = real_model.encode(str(tmp_path), "az", 100)
+    assert spell(tokens) == [97, 22]
 
 
 def test_a_folder_that_holds_no_model_is_named(tmp_path):

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..symmetric.group import Group, exchange, resolve_timeout
+
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
@@ -27,6 +29,11 @@ def torchrun(world: int, module: str, *args: str) -> int:
     """Run `module` as `world` ranks, and return the exit status."""
     command = [sys.executable, *torchrun_arguments(world), "-m", module, *args]
     return subprocess.call(command, env={"OMP_NUM_THREADS": "1", **LOOPBACK, **os.environ})
+
+
+def highest(group: Group | None, value: float) -> float:
+    """The largest `value` of any rank; with no group, this rank's. It touches no device."""
+    return value if group is None else max(exchange(group, value, resolve_timeout(None), "report a measurement"))
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import importlib.util
 import itertools
 import sys
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ def decode(
     return output.sequences[0, prompt.shape[1] :].tolist(), torch.cat(output.logits).float()
 
 
-def check_attention(exact: Any, half: Any, tokenizer: Any, prompt: Tensor, steps: int) -> bool:
+def check_attention(exact: Any, half: Any, spell: Callable[[list[int]], object], prompt: Tensor, steps: int) -> bool:
     """`exact` is the model in fp32, and `half` in fp16."""
     tokens, truth = decode(exact, prompt, steps, "transformers, fp32")
     _, theirs = decode(half, prompt, steps, "transformers, fp16", tokens)
@@ -59,7 +60,7 @@ def check_attention(exact: Any, half: Any, tokenizer: Any, prompt: Tensor, steps
     if half.config._attn_implementation != "triton_ascend_port":
         sys.exit(f"{type(half).__name__} does not let its attention be replaced; try a Llama-family model")
     generated, ours = decode(half, prompt, steps, "our attention, fp16")
-    print(f"Generated: {tokenizer.decode(generated, skip_special_tokens=True)!r}")
+    print(f"Generated: {spell(generated)!r}")
     if generated != tokens:
         _, ours = decode(half, prompt, steps, "our attention, fed the fp32 tokens", tokens)
 
@@ -69,29 +70,59 @@ def check_attention(exact: Any, half: Any, tokenizer: Any, prompt: Tensor, steps
     matches = bool((our_error <= 2 * their_error.max()).all())
     print("Largest logit error against fp32 in each step")
     for name, errors in ("transformers, fp16", their_error), ("ours, fp16", our_error):
-        print(f"  {name:<20}{' '.join(f'{error:.3f}' for error in errors.tolist())}")
-    print(f"  allowed {2 * their_error.max():.3f}: {'ok' if matches else 'MISMATCH'}", flush=True)
+        print(f"  {name:<20}{' '.join(f'{error:.1e}' for error in errors.tolist())}")
+    print(f"  allowed {2 * their_error.max():.1e}: {'ok' if matches else 'MISMATCH'}", flush=True)
     return matches
 
 
 @torch.inference_mode()
 def middle_mlp(model: Any, prompt: Tensor) -> tuple[str, list[Tensor]]:
-    """The name of the middle layer's MLP; its input, up weight, inner activation, down weight and output, in fp16."""
+    """The name of the middle layer's MLP; its input, up weight, inner activation, down weight and output, in fp16.
+
+    Where experts take the place of MLPs, it is the last two projections of that layer's attention.
+    """
+    from transformers.pytorch_utils import Conv1D
+
     calls: list[tuple[str, Tensor, Tensor, Tensor]] = []
 
-    def watch(name: str, linear: torch.nn.Linear) -> Any:
-        return linear.register_forward_hook(lambda _, x, y: calls.append((name, x[0], linear.weight, y)))
+    def watch(name: str, linear: Any) -> Any:
+        weight = linear.weight.T if isinstance(linear, Conv1D) else linear.weight
+        return linear.register_forward_hook(lambda _, x, y: calls.append((name, x[0], weight, y)))
 
-    hooks = [watch(name, module) for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    hooks = [watch(name, each) for name, each in model.named_modules() if isinstance(each, torch.nn.Linear | Conv1D)]
     model(prompt)
     for hook in hooks:
         hook.remove()
-    # An MLP ends in a layer that narrows, called just after one that widens.
-    mlps = [(a, b) for a, b in itertools.pairwise(calls) if len(a[2]) >= b[2].shape[1] > len(b[2]) == a[2].shape[1]]
-    if not mlps:
-        sys.exit(f"{type(model).__name__} has no MLP of nn.Linear layers; try a Llama-family model")
-    (_, x, up, _), (name, inner, down, y) = mlps[len(mlps) // 2]
-    return name.rpartition(".")[0], [each.detach().flatten(0, -2).half().cpu() for each in (x, up, inner, down, y)]
+    # Both end in a layer that returns to the size which the one before it left. In an MLP it narrows.
+    pairs = [(a, b) for a, b in itertools.pairwise(calls) if len(b[2]) == a[2].shape[1] and not a[1].is_set_to(b[1])]
+    mlps = [(a, b) for a, b in pairs if len(a[2]) >= b[2].shape[1] > len(b[2])]
+    if not (found := mlps or [(a, b) for a, b in pairs if a[0].rpartition(".")[0] == b[0].rpartition(".")[0]]):
+        sys.exit(f"{type(model).__name__} has no MLP of linear layers; try a Llama-family model")
+    (_, x, up, _), (name, inner, down, y) = found[len(found) // 2]
+    tensors = [each.detach().flatten(0, -2).half().cpu().contiguous() for each in (x, up, inner, down, y)]
+    return name.rpartition(".")[0], tensors
+
+
+def encode(model: str, text: str, vocabulary: int) -> tuple[list[int], Callable[[list[int]], object]]:
+    """The tokens of `text`, and what turns tokens into something to print."""
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        if not tokenizer.encode("a", add_special_tokens=False):  # some classes load from no files at all
+            raise ValueError("its vocabulary is empty")
+    except (OSError, ValueError, ImportError) as error:
+        print(f"{model} has no tokenizer that loads: {' '.join(str(error).split())}", file=sys.stderr)
+        print("With no tokenizer, the prompt's bytes stand for tokens.")
+        return [byte % vocabulary for byte in text.encode()], list
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": text}]
+        tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+    else:
+        tokens = tokenizer.encode(text)
+    if max(tokens, default=0) >= vocabulary:
+        sys.exit(f"{model}'s tokenizer gives token {max(tokens)}, but the model has only {vocabulary}")
+    return tokens, lambda generated: tokenizer.decode(generated, skip_special_tokens=True)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -112,7 +143,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = parse_arguments()
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM
 
     device = resolve_device("cpu" if args.cpu else None)
     try:
@@ -120,21 +151,16 @@ def main() -> int:
             AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
             for dtype in (torch.float32, torch.float16)
         )
-        tokenizer = AutoTokenizer.from_pretrained(args.model)
     except (OSError, ValueError) as error:
-        sys.exit(f"cannot load {args.model} as a causal language model with its tokenizer: {error}")
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": args.prompt}]
-        encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-    else:
-        encoded = tokenizer(args.prompt, return_tensors="pt")
-    prompt = encoded["input_ids"].to(device)
-    if prompt.shape[1] < 2:
-        sys.exit(f"--prompt needs at least two tokens, one for each rank; {args.prompt!r} has {prompt.shape[1]}")
+        sys.exit(f"cannot load {args.model} as a causal language model: {error}")
+    tokens, spell = encode(args.model, args.prompt, exact.get_input_embeddings().num_embeddings)
+    if len(tokens) < 2:
+        sys.exit(f"--prompt needs at least two tokens, one for each rank; {args.prompt!r} has {len(tokens)}")
+    prompt = torch.tensor([tokens], device=device)
 
     print(f"{args.model} on {device.type}\nPrompt: {args.prompt!r}", flush=True)
     name, tensors = middle_mlp(exact, prompt)
-    attention_matches = check_attention(exact, half, tokenizer, prompt, args.tokens)
+    attention_matches = check_attention(exact, half, spell, prompt, args.tokens)
     print(f"\n{name} on the prompt's {prompt.shape[1]} tokens, over two ranks:", flush=True)
     with tempfile.NamedTemporaryFile(suffix=".pt") as file:
         torch.save(tensors, file.name)

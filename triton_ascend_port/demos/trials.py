@@ -17,6 +17,8 @@ from triton_ascend_port.reference import attention, collectives, dispatch, spars
 from triton_ascend_port.runtime.timer import wall_time
 from triton_ascend_port.symmetric import host_barrier, resolve_group
 
+from .ranks import highest
+
 
 class Trial(NamedTuple):
     name: str
@@ -126,28 +128,25 @@ def report(alone: Iterable[Callable[[], Trial]], together: Iterable[Callable[[],
     return all(matched)
 
 
-def distance(result: Tensor, expected: Tensor) -> Tensor:
+def distance(result: Tensor, expected: Tensor) -> float:
     """The largest error, as a share of the largest expected value in its row. NaN counts as infinite."""
     error = (result.float() - expected.float()).abs().amax(-1)
     relative = error / expected.float().abs().amax(-1).clamp_min(torch.finfo(torch.float32).tiny)
-    return relative.nan_to_num(nan=torch.inf, posinf=torch.inf).max()
+    return float(relative.nan_to_num(nan=torch.inf, posinf=torch.inf).max())
 
 
 def _judge(trial: Trial, *, shared: bool) -> bool:
     result = trial.ours()
-    device = result.device
+    device, group = result.device, resolve_group(None) if shared else None
     _finish(device)
-    error = distance(result, trial.expected)
-    if shared:
-        dist.all_reduce(error, dist.ReduceOp.MAX)
+    error = highest(group, distance(result, trial.expected))
     allowed = 0.0 if trial.exact else 2 * torch.finfo(result.dtype).eps
-    matches = bool(error <= allowed)
+    matches = error <= allowed
     line = f"{trial.name:<26}{error:>9.1e}{allowed:>9.1e}  {'ok' if matches else 'MISMATCH'}"
     if device.type == "cuda":
-        medians = torch.tensor([wall_time(run, device).median for run in (trial.ours, trial.peer)], device=device)
-        if shared:
-            dist.all_reduce(medians, dist.ReduceOp.MAX)
-        line += f"  {medians[0]:8.0f} us; {trial.peer_name} {medians[1]:.0f} us"
+        # Few calls: on a shared GPU each costs milliseconds, and gloo's go through the host.
+        ours, peer = (highest(group, wall_time(run, device, calls=4).median) for run in (trial.ours, trial.peer))
+        line += f"  {ours:8.0f} us; {trial.peer_name} {peer:.0f} us"
     if dist.get_rank() == 0:
         print(line, flush=True)
     return matches
