@@ -1,8 +1,8 @@
 """Everything that only a GPU can say, within a time budget and most informative first.
 
-In order: each operator at production shapes, its unit tests, the tests with several ranks, then timings beside the
-peers. Each stage is a process with a time limit, so a crash or a hang costs only that stage. It needs no network and
-no installation. Logs and summary.json go to --out as they come, and timings to its results/.
+In order: each operator at production shapes, its unit tests, the tests with several ranks and the demo, then timings
+beside the peers. Each stage is a process with a time limit, so a crash or a hang costs only that stage. It needs no
+network and no installation. Logs and summary.json go to --out as they come, and timings to its results/.
 """
 
 import argparse
@@ -15,15 +15,17 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import triton
 
 from triton_ascend_port.demos.ranks import LOOPBACK, torchrun_arguments
+from triton_ascend_port.symmetric.group import TIMEOUT_VARIABLE
 
 from .cases import SWEEPS
 from .sweep import RESULTS
@@ -32,11 +34,13 @@ ROOT = Path(__file__).parent.parent
 
 # A sweep stops starting cases after this share of its stage, to end by itself rather than be killed.
 _SWEEP_SHARE = 0.85
+_MOST_SHARDS = 6  # of one sweep; each holds gigabytes of the card
 
 
 class Stage(NamedTuple):
     name: str
     arguments: list[str]  # of python; "{budget}" stands for seconds
+    environment: Mapping[str, str] = {}
 
 
 class Phase(NamedTuple):
@@ -52,24 +56,42 @@ class Outcome:
 
 
 def phases(out: Path, tiny: bool, gpus: int) -> Iterator[Phase]:
-    size = ["--tiny"] if tiny else []
+    cores = len(os.sched_getaffinity(0))
+
+    def patience(seconds: int) -> dict[str, str]:
+        """A stuck wait should say what it waited for, and leave time for the rest."""
+        return {} if tiny else {TIMEOUT_VARIABLE: str(seconds)}
+
+    def sweep(name: str, *arguments: str) -> list[str]:
+        return ["-m", f"perf.{name}", *(["--tiny"] if tiny else []), "--budget", "{budget}", *arguments]
+
+    def sharded(only: str, names: tuple[str, ...], environment: dict[str, str]) -> list[Stage]:
+        count = 1 if tiny else min(max(cores // len(names), 1), _MOST_SHARDS)
+        return [
+            Stage(f"{only}_{name}_{at}", sweep(name, "--only", only, "--shard", str(at), str(count)), environment)
+            for name in names
+            for at in range(count)
+        ]
 
     def tests(name: str, marks: str, workers: int) -> Stage:
-        scope = ["tests/symmetric/test_buffer.py"] if tiny else [f"--numprocesses={workers}"]
-        return Stage(name, ["-m", "pytest", "-v", "--tb=short", "-m", marks, *scope])
+        scope = ["tests/symmetric/test_buffer.py"] if tiny else [f"--numprocesses={workers}", "--dist=worksteal"]
+        selection = ["-m", f"not (interpreter or compiles or end_to_end) and {marks}", *scope]
+        hangs = [] if tiny else ["-o", "faulthandler_timeout=60", "-o", "faulthandler_exit_on_timeout=true"]
+        return Stage(name, ["-m", "pytest", "-v", "--tb=short", *hangs, *selection], patience(30))
 
-    def timing(sweep: str) -> list[str]:
-        return ["-m", f"perf.{sweep}", *size, "--out", str(out / "results"), "--budget", "{budget}"]
-
-    cores = len(os.sched_getaffinity(0))
-    on_device = "not (interpreter or compiles or end_to_end)"
-    yield Phase(3, [Stage(f"check_{sweep}", ["-m", f"perf.{sweep}", *size, "--check-only"]) for sweep in SWEEPS])
-    yield Phase(4, [tests("tests", f"{on_device} and not ranks", cores)])
-    yield Phase(3, [tests("tests_with_ranks", f"{on_device} and ranks", max(1, cores // 4))])
-    for sweep in SWEEPS:
-        yield Phase(2, [Stage(f"time_{sweep}", timing(sweep))])
-    for sweep in ("dispatch", "collectives") if gpus > 1 else ():
-        yield Phase(2, [Stage(f"time_{sweep}_{gpus}_gpus", torchrun_arguments(gpus) + timing(sweep))])
+    yield Phase(4, sharded("check", SWEEPS, patience(10)))
+    yield Phase(4, [tests("tests", "not ranks", cores)])
+    demo = [] if tiny else [Stage("demo", ["-m", "triton_ascend_port", "demo"], patience(60))]
+    yield Phase(3, [tests("tests_with_ranks", "ranks", max(1, cores // 4)), *demo])
+    # Peers from torch.compile take far longer to compile than to time, and only timing needs the card to itself.
+    inductor = {"TORCHINDUCTOR_COMPILE_THREADS": "1", **patience(10)}
+    yield Phase(2, sharded("warm", ("sparse",) if tiny else ("sparse", "attention"), inductor))
+    results = "--out", str(out / "results")
+    for name in SWEEPS:
+        yield Phase(2, [Stage(f"time_{name}", sweep(name, *results), patience(10))])
+    for name in ("dispatch", "collectives") if gpus > 1 else ():
+        arguments = torchrun_arguments(gpus) + sweep(name, *results)
+        yield Phase(2, [Stage(f"time_{name}_{gpus}_gpus", arguments, patience(30))])
 
 
 def run_phases(plan: list[Phase], budget: float, out: Path) -> list[Outcome]:
@@ -92,8 +114,8 @@ def run_stage(stage: Stage, limit: float, out: Path) -> Outcome:
     command = [sys.executable, *(word.replace("{budget}", f"{limit * _SWEEP_SHARE:.1f}") for word in stage.arguments)]
     environment = {
         **LOOPBACK,
-        "TRITON_ASCEND_PORT_TIMEOUT": f"{limit / 2:.1f}",  # a stuck wait should say what it waited for
-        "CUDA_DEVICE_MAX_CONNECTIONS": "32",  # or streams share a queue, and a rank can sit behind a peer's spin
+        **stage.environment,
+        "TRITON_CACHE_DIR": triton.knobs.cache.dir,  # or torch.compile moves it, away from earlier stages' kernels
         "HF_HUB_OFFLINE": "1",
         "PYTHONUNBUFFERED": "1",
         "SHOW_FAILURES_AT_ONCE": "1",
