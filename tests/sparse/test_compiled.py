@@ -30,7 +30,8 @@ def launch_of(shape, card=H100):
 
 def kernel_name(shape):
     plan = plan_of(shape)
-    return f"{plan.kernel}-{plan.tokens}x{plan.rows}-{plan.warps}warps{'-split' if plan.splits > 1 else ''}"
+    rows = plan.rows if plan.kernel == "mma" else 32 * plan.warps  # a wgmma tile's own rows are a run-time value
+    return f"{plan.kernel}-{plan.tokens}x{rows}-{plan.warps}warps{'-split' if plan.splits > 1 else ''}"
 
 
 # One shape for each kernel that the benchmarks compile. The aligned shapes come last, and so win.
@@ -71,13 +72,8 @@ def test_hopper_gets_sparse_instructions_in_a_clean_loop(shape):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("shape", ODD, ids=str)
-def test_odd_shapes_do_not_spill_along_k(shape):
-    """With N unaligned, some versions of ptxas spill two to four registers among the largest tile's narrow stores."""
-    binary = launch_of(shape).binary
-    along_k = [next((loop for loop in binary.loops if count(loop, kind)), []) for kind in ("IMMA", "IGMMA", "UTMALDG")]
-    assert any(along_k)
-    assert not any(count(loop, ("LDL", "STL")) for loop in along_k)
-    assert binary.spill_bytes <= (16 if shape[1] % 16 else 0)
+def test_odd_shapes_do_not_spill(shape):
+    assert not launch_of(shape).binary.spill_bytes
 
 
 @pytest.mark.compiles
@@ -120,6 +116,6 @@ def test_the_work_is_spread_over_the_sms(shape):
     if m <= 16:
         assert items >= 128
     else:  # a persistent grid: the share of its SMs' turns that have work
-        assert items / (cdiv(items, H100.sm_count) * H100.sm_count) >= (0.8 if m >= 2048 else 0.6)
+        assert items / (cdiv(items, H100.sm_count) * H100.sm_count) >= (0.9 if m >= 128 else 0.8)
     if m <= 32:
         assert m <= plan.tokens  # so the weights are read once

@@ -5,14 +5,14 @@ import torch
 
 import triton_ascend_port as tap
 from triton_ascend_port.reference import sparse as reference
-from triton_ascend_port.runtime import CARDS
+from triton_ascend_port.runtime import CARDS, capture
 from triton_ascend_port.sparse import split_k
 from triton_ascend_port.sparse.launching import launch_plan
 from triton_ascend_port.sparse.matmul import sparse_matmul_into
 from triton_ascend_port.sparse.plan import Plan, plan_matmul, sparse_kernels
 
 from .problems import assert_within_one_step, random_int8, random_sparse, random_vectors
-from .ptx_model import modelled
+from .ptx_model import modelled, run
 
 pytestmark = pytest.mark.compiles
 
@@ -39,6 +39,9 @@ BRANCHES = [
     (90, 1, (50, 250, 256), ("wgmma", 64, 256, 8, False)),
     (90, 1, (100, 100, 256), ("wgmma", 128, 128, 4, False)),
     (90, 1, (250, 496, 300), ("wgmma", 128, 256, 8, False)),
+    # Fewer strips than warps, and a last tile with fewer still.
+    (90, 2, (30, 176, 256), ("wgmma", 32, 96, 4, False)),
+    (90, 2, (128, 300, 256), ("wgmma", 128, 160, 8, False)),
 ]
 IDS = [f"sm{arch}-{'x'.join(map(str, shape))}" for arch, _, shape, _ in BRANCHES]
 
@@ -46,7 +49,7 @@ IDS = [f"sm{arch}-{'x'.join(map(str, shape))}" for arch, _, shape, _ in BRANCHES
 FORCED = [
     Plan("wgmma", 32, 256, 8, splits=5, stages=8),
     Plan("wgmma", 64, 128, 4, splits=3, stages=8),
-    Plan("wgmma", 64, 256, 8, splits=2, stages=7),
+    Plan("wgmma", 64, 224, 8, splits=2, stages=7),
     Plan("wgmma", 128, 128, 4, splits=2, stages=8),
     Plan("wgmma", 128, 256, 8, splits=3, stages=6),
     Plan("mma", 8, 32, 4, splits=9, k_warps=4),
@@ -128,15 +131,18 @@ def test_weights_that_are_read_again_stay_in_the_cache():
     assert runs[0].loaded(weight.packed) == {"normal": 2 * weight.nbytes}
 
 
-@pytest.mark.parametrize("garbage", [0, -1, 1, split_k.MARK - 1, split_k.MARK + 256])
-def test_split_k_starts_from_any_workspace_and_leaves_no_mark(monkeypatch, garbage):
-    plan, card, empty = FORCED[-1], card_of(90, 4), torch.empty
-
-    def filled(*shape, **options):
-        tensor = empty(*shape, **options)
-        return tensor.view(torch.int64).fill_(garbage).view(tensor.dtype) if tensor.ndim == 1 else tensor
-
-    monkeypatch.setattr(torch, "empty", filled)
-    with modelled(card, seed=garbage % 97) as runs:
-        forced_product(plan, card)
-    assert not (runs[0].arguments["workspace"].view(torch.int64) >> 8 == split_k.MARK >> 8).any()
+@pytest.mark.parametrize("plan", [FORCED[0], FORCED[-1]], ids=str)
+def test_split_k_replays_on_any_workspace_and_leaves_no_mark(plan):
+    """As a graph would: one launch on the same memory, which others use in between, or leave as it was."""
+    m, n, k = 5, plan.rows - 16, 1152
+    x, dense, sums = random_int8(m, k), random_sparse(n, k), torch.empty(m, n, dtype=torch.int32)
+    with capture(card_of(90, 4)) as launches:
+        launch_plan(plan, card_of(90, 4), x, tap.SparseWeight.from_dense(dense).packed, sums, None, None, None, None)
+    workspace = launches[0].arguments["workspace"].view(torch.int64)
+    for seed, garbage in enumerate([0, None, -1, plan.splits - 1, split_k.MARK - 1, split_k.MARK + 256]):
+        if garbage is not None:
+            workspace.fill_(garbage)
+        x.random_(-128, 128)
+        run(launches[0], seed=seed)
+        assert torch.equal(sums, reference.sparse_quant_matmul(x, dense, None, None, out_dtype=torch.int32))
+        assert not (workspace >> 8 == split_k.MARK >> 8).any()

@@ -29,6 +29,7 @@ class Work(NamedTuple):
     split: gl.tensor
     first_token: gl.tensor
     first_row: gl.tensor
+    end_row: gl.tensor
     first_step: gl.tensor
     end_step: gl.tensor
 
@@ -40,14 +41,16 @@ def locate_work(
     n: gl.tensor,
     steps: gl.tensor,
     splits: gl.tensor,
+    rows: gl.tensor,
     TOKENS: gl.constexpr,
-    ROWS: gl.constexpr,
 ) -> Work:
-    token_tiles, row_tiles = gl.cdiv(m, TOKENS), gl.cdiv(gl.to_tensor(n), ROWS)
+    token_tiles, row_tiles = gl.cdiv(m, TOKENS), gl.cdiv(gl.to_tensor(n), rows)
     tile, split = item // splits, item % splits
     token_tile, row_tile = locate_tile(tile, token_tiles, row_tiles, _BAND_TOKENS // TOKENS)
     first_step, end_step = split * steps // splits, (split + 1) * steps // splits
-    return Work(tile, token_tiles * row_tiles, split, token_tile * TOKENS, row_tile * ROWS, first_step, end_step)
+    first_row = row_tile * rows
+    end_row = first_row + gl.minimum(rows, n - first_row)
+    return Work(tile, token_tiles * row_tiles, split, token_tile * TOKENS, first_row, end_row, first_step, end_step)
 
 
 @gluon.constexpr_function
@@ -108,14 +111,12 @@ def _prefetch_part(
 
 
 @gluon.jit
-def prefetch_vectors(
-    work: Work, out: Output, m: gl.tensor, n: gl.tensor, TOKENS: gl.constexpr, ROWS: gl.constexpr
-) -> None:
+def prefetch_vectors(work: Work, out: Output, m: gl.tensor, TOKENS: gl.constexpr, ROWS: gl.constexpr) -> None:
     """Bring a tile's scales and bias into L2, or it would end with a trip to memory that nothing hides."""
     _prefetch_part(out.x_scale, out.x_scale_stride, work.first_token, m, TOKENS)
-    _prefetch_part(out.w_scale, out.w_scale_stride, work.first_row, n, ROWS)
-    _prefetch_part(out.bias, out.bias_stride, work.first_row, n, ROWS)
-    _prefetch_part(out.offset, out.offset_stride, work.first_row, n, ROWS)
+    _prefetch_part(out.w_scale, out.w_scale_stride, work.first_row, work.end_row, ROWS)
+    _prefetch_part(out.bias, out.bias_stride, work.first_row, work.end_row, ROWS)
+    _prefetch_part(out.offset, out.offset_stride, work.first_row, work.end_row, ROWS)
 
 
 @gluon.jit
@@ -124,7 +125,6 @@ def finish_tile(
     work: Work,
     out: Output,
     m: gl.tensor,
-    n: gl.tensor,
     workspace: gl.tensor | None,
     splits: gl.tensor,
     mark: gl.tensor,
@@ -136,16 +136,19 @@ def finish_tile(
     token = gl.arange(0, TOKENS, gl.SliceLayout(1, sums.type.layout))
     row = gl.arange(0, ROWS, gl.SliceLayout(0, sums.type.layout))
     if workspace is None:
-        store_tile(sums, work.first_token + token, work.first_row + row, out, m, n)
+        store_tile(sums, work.first_token + token, work.first_row + row, out, m, work.end_row)
     else:
-        slot = token[:, None] * ROWS + row[None, :]
-        live = (work.first_token + token < m)[:, None] if TOKENS < 128 else True  # there masks would cause spills
+        # A thread's wgmma tokens differ only outside `lanes`. So it holds one address, and adds constants to it.
+        lanes, wide = 0b110, token.to(gl.int64)[:, None]
+        slot = ((wide & lanes) * ROWS + row[None, :], (wide & ~lanes) * ROWS)
+        # The largest tile has registers for half of another, and none for a mask that is not constant.
+        parts = ((work.first_token + token < m)[:, None],) if TOKENS < 128 else (wide & 64 == 0, wide & 64 != 0)
         AT_ONCE: gl.constexpr = _splits_at_once(TOKENS * ROWS // (32 * gl.num_warps()))
         sums, last = combine(
-            sums, slot, live, workspace, mark, seen, work.tile, work.tiles, work.split, splits, AT_ONCE
+            sums, slot, parts, workspace, mark, seen, work.tile, work.tiles, work.split, splits, AT_ONCE
         )
         if last:
-            store_tile(sums, work.first_token + token, work.first_row + row, out, m, n)
+            store_tile(sums, work.first_token + token, work.first_row + row, out, m, work.end_row)
 
 
 @gluon.constexpr_function

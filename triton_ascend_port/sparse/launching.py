@@ -14,6 +14,7 @@ from .split_k import MARK, workspace_words
 from .wgmma import sparse_wgmma
 
 _SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8, rank=2)
+_ALIGNMENT = {"portable": 1, "mma": 4, "wgmma": 16}  # of the activations' rows
 
 
 def launch_plan(
@@ -28,7 +29,7 @@ def launch_plan(
     offset: torch.Tensor | None,
 ) -> None:
     device, (m, k), n = x.device, x.shape, out.shape[1]
-    x, x_stride = _aligned_rows(x, 1 if plan.kernel == "portable" else 16)
+    x, x_stride = _aligned_rows(x, _ALIGNMENT[plan.kernel])
     vectors = *_vector(x_scale, m), *_vector(w_scale, n), *_vector(bias, n), *_vector(offset, n)
     output = Output._make((out, *out.stride(), *vectors))
     tiles = plan.tiles(m, n)
@@ -48,7 +49,7 @@ def launch_plan(
         launch(sparse_mma, (items,), device, *arguments, num_warps=plan.warps, maxnreg=registers, launch_pdl=early)
     else:
         boxes = TensorDescriptor(x, [m, k], [x_stride, 1], [plan.tokens, STEP.value], _SWIZZLED)
-        arguments = boxes, packed, output, m, n, packed.shape[1], *sharing, items, plan.tokens, plan.stages
+        arguments = boxes, packed, output, m, n, packed.shape[1], *sharing, items, plan.rows, plan.tokens, plan.stages
         programs = min(items, card.sm_count) if workspace is None else items
         launch(sparse_wgmma, (programs,), device, *arguments, num_warps=plan.warps, launch_pdl=True)
 
@@ -58,7 +59,7 @@ def _vector(vector: torch.Tensor | None, size: int) -> tuple[torch.Tensor | None
 
 
 def _aligned_rows(x: torch.Tensor, alignment: int) -> tuple[torch.Tensor, int]:
-    """`x` and its row stride, or a copy if its rows are not contiguous, distinct and aligned, as TMA needs."""
+    """`x` and its row stride, or a copy if its rows are not contiguous, distinct and aligned."""
     (m, k), (row_stride, column_stride) = x.shape, x.stride()
     if m == 1:
         row_stride = round_up(k, 16)

@@ -89,7 +89,7 @@ def sparse_mma(
     ROW_WARPS: gl.constexpr = WARPS // K_WARPS
     STRIPS: gl.constexpr = ROWS // STRIP // ROW_WARPS  # of one warp
     steps = (k + STEP - 1) // STEP
-    work = locate_work(gl.program_id(0), m, n, steps, splits, TOKENS, ROWS)
+    work = locate_work(gl.program_id(0), m, n, steps, splits, ROWS, TOKENS)
 
     thread, register = along(0, 32 * WARPS), along(3, 4)
     lane, turn = thread % 32, thread // 32 // ROW_WARPS
@@ -114,7 +114,7 @@ def sparse_mma(
     sums = gl.zeros([32 * WARPS, 2 * STRIPS, TOKENS // 8, 4], gl.int32, operand_layout(WARPS))
     # Loads cross the loop's back edge, or ptxas would save registers by issuing half of them after the first MMAs.
     kept, where, tokens = _load_step(values, positions, activations, my_step * STEP, column, end, EVICTION)
-    prefetch_vectors(work, out, m, n, TOKENS, ROWS)
+    prefetch_vectors(work, out, m, TOKENS, ROWS)
     for _ in range(work.first_step, work.end_step, K_WARPS):
         for half in gl.static_range(2):
             operands = [sums, kept[half], tokens[half], _by_fragment(where)]
@@ -126,4 +126,4 @@ def sparse_mma(
         kept, where, tokens = _load_step(values, positions, activations, my_step * STEP, column, end, EVICTION)
 
     shares = gl.convert_layout(untangle(sums, K_WARPS), _summing_layout(TOKENS, ROWS, WARPS))
-    finish_tile(gl.sum(shares, 0), work, out, m, n, workspace, splits, mark, seen)
+    finish_tile(gl.sum(shares, 0), work, out, m, workspace, splits, mark, seen)

@@ -19,12 +19,13 @@ _MAX_STAGES = 8
 _L2_TO_ONE_SM = 40
 _MEMORY_TO_ALL_SMS = 1700
 _MEETING_OF_SPLITS = 2000
+_SPARE_WARP = 16  # for each step: it still draws power, so full tiles win a near tie
 
 
 class Plan(NamedTuple):
     kernel: Kernel
     tokens: int  # of a tile
-    rows: int  # weight rows of a tile
+    rows: int  # weight rows of a tile; for wgmma, at most a strip for each warp
     warps: int  # that multiply
     splits: int = 1  # programs that share a tile's K
     k_warps: int = 1  # mma: warps that take turns along K
@@ -78,10 +79,10 @@ def resident_warps(plan: Plan) -> int:
 def _wgmma_plans(m: int, n: int, steps: int, card: Card) -> Iterator[Plan]:
     for tokens in (128, 64, 32):
         if tokens == 32 or tokens < 2 * m:
-            for warps in (8, 4):
-                rows = warps * STRIP.value
-                stages = min(_MAX_STAGES, (card.shared_bytes - ARENA_OVERHEAD - 1024) // stage_bytes(tokens, rows))
-                plan = Plan("wgmma", tokens, rows, warps, stages=stages)
+            for strips in range(8, 2, -1):
+                warps = next_power_of_2(strips)
+                room = (card.shared_bytes - ARENA_OVERHEAD - 1024) // stage_bytes(tokens, warps * STRIP.value)
+                plan = Plan("wgmma", tokens, strips * STRIP.value, warps, stages=min(_MAX_STAGES, room))
                 most = min(card.sm_count // plan.tiles(m, n), steps // 2, _MAX_SPLITS)
                 yield from (plan._replace(splits=splits) for splits in range(1, max(1, most) + 1))
 
@@ -89,8 +90,10 @@ def _wgmma_plans(m: int, n: int, steps: int, card: Card) -> Iterator[Plan]:
 def _clocks(plan: Plan, m: int, n: int, steps: int, card: Card) -> float:
     """A rough time, good for ranking. A step waits for its bytes: at no tile size are the tensor cores slower."""
     items = plan.tiles(m, n) * plan.splits
-    loop = cdiv(steps, plan.splits) * stage_bytes(plan.tokens, plan.rows) / _L2_TO_ONE_SM
-    sums = min(m, plan.tokens) * plan.rows
+    spare = plan.warps - plan.rows // STRIP.value
+    step = stage_bytes(plan.tokens, plan.rows) / _L2_TO_ONE_SM + spare * _SPARE_WARP
+    loop = cdiv(steps, plan.splits) * step
+    sums = min(m, plan.tokens) * plan.warps * STRIP.value
     epilogue = 2 * sums / _L2_TO_ONE_SM
     if plan.splits > 1:
         epilogue += _MEETING_OF_SPLITS + 4 * sums * plan.splits / _L2_TO_ONE_SM

@@ -3,9 +3,9 @@
 Nobody waits, and integer sums do not depend on the order of arrival.
 
 Arrivals are counted in a 64-bit word for each tile. A zeroed counter would cost a second launch, or else state that
-streams and graphs must not share. So the word counts from `MARK`, 55 random bits that exist nowhere else in device
-memory: whoever finds anything else there starts the count, and whoever finishes wipes it. The workspace can then be
-any fresh allocation.
+streams and graphs must not share. So the word counts from `MARK`: whoever finds anything else there starts the count,
+and whoever finishes wipes it, so no launch leaves a mark behind. The workspace can then be any allocation. Only other
+data that matched the mark could mislead it, and the mark is 54 bits drawn at import, which no input depends on.
 """
 
 import secrets
@@ -35,8 +35,8 @@ def peek(workspace: tl.tensor, tile: tl.tensor) -> tl.tensor:
 @triton.jit
 def combine(
     sums: tl.tensor,
-    slot: tl.tensor,
-    live: tl.tensor,
+    slot: tl.tuple,
+    parts: tl.tuple,
     workspace: tl.tensor,
     mark: tl.tensor,
     seen: tl.tensor,
@@ -48,21 +48,24 @@ def combine(
 ) -> "tuple[tl.tensor, tl.tensor]":
     """Returns the sums, and whether this program came last, in which case they are those of the whole of K.
 
-    `slot` numbers the tile's elements, and `live` masks them. `AT_ONCE` splits are fetched in one round trip.
+    The two terms of `slot` add up to a number for each of the tile's elements. `parts` are disjoint masks of those that
+    count. One round trip fetches one part of `AT_ONCE` splits.
     """
     SIZE: tl.constexpr = sums.shape[0] * sums.shape[1]
     counter = _counter(workspace, tile)
-    partials = workspace + 32 * tiles + tile * splits * SIZE + slot
-    tl.store(partials + split * SIZE, sums, live)
+    partials = workspace + 32 * tiles + tile * splits * SIZE
+    for part in tl.static_range(len(parts)):
+        tl.store(partials + split * SIZE + slot[0] + slot[1], sums, parts[part])
     # A count that has started is never 0 before this program arrives, so at most one of these swaps succeeds.
     tl.atomic_cas(counter, tl.where(seen >> 8 == mark >> 8, 0, seen), mark, sem="relaxed", scope="gpu")
     tl.debug_barrier()  # one thread releases the stores of all
     last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") - mark == splits - 1
     if last:
         tl.store(counter, 0)
-        for first in range(1, splits, AT_ONCE):
-            for ahead in tl.static_range(AT_ONCE):
-                other = split + first + ahead
-                other = tl.where(other < splits, other, other - splits)
-                sums += tl.load(partials + other * SIZE, live & (first + ahead < splits), 0, cache_modifier=".cg")
+        for part in tl.static_range(len(parts)):
+            for first in range(1, splits, AT_ONCE):
+                for ahead in tl.static_range(AT_ONCE):
+                    other = split + first + ahead
+                    sources = partials + tl.where(other < splits, other, other - splits) * SIZE + slot[0] + slot[1]
+                    sums += tl.load(sources, parts[part] & (first + ahead < splits), 0, cache_modifier=".cg")
     return sums, last

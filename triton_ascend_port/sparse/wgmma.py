@@ -3,6 +3,9 @@
 A ring of stages in shared memory joins them. A stage holds one step of K: the activations of the tile's tokens, and one
 packed block for each multiplying warp. Its `full` barrier completes when the copies have landed, and its `empty`
 barrier when every multiplying warp has finished reading. The loader runs on into the next tile during the epilogue.
+
+A tile may have fewer strips than there are warps, so that the tiles can be made to number the SMs. What bounds a step
+is its bytes, and a spare warp fetches none: it repeats the last strip, since the instruction needs valid positions.
 """
 
 from triton.experimental import gluon
@@ -87,6 +90,7 @@ def _load(
     steps: gl.tensor,
     splits: gl.tensor,
     items: gl.tensor,
+    rows: gl.tensor,
     TOKENS: gl.constexpr,
     ROWS: gl.constexpr,
     STAGES: gl.constexpr,
@@ -96,20 +100,21 @@ def _load(
     ptx.wait_for_previous_kernel()
     stage, parity = gl.to_tensor(0), gl.to_tensor(1)
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
-        work = locate_work(item, m, n, steps, splits, TOKENS, ROWS)
-        first_strip = work.first_row // STRIP
-        blocks = packed + first_strip.to(gl.int64) * steps * BLOCK_WORDS
+        work = locate_work(item, m, n, steps, splits, rows, TOKENS)
+        strips = gl.cdiv(work.end_row - work.first_row, STRIP)
+        blocks = packed + (work.first_row // STRIP).to(gl.int64) * steps * BLOCK_WORDS
         for step in range(work.first_step, work.end_step):
             full, target = barriers + 16 * stage, ring + stage * stage_bytes(TOKENS, ROWS)
             ptx.wait(full + 8, parity)
-            ptx.arrive_expecting(full, stage_bytes(TOKENS, ROWS))
-            for warp in gl.static_range(ROWS // STRIP):
-                # A warp past the last strip repeats it, since the instruction needs valid positions.
-                source = blocks + (gl.minimum(warp, (n - 1) // STRIP - first_strip) * steps + step) * BLOCK_WORDS
-                ptx.copy_bytes(target + TOKENS * STEP + warp * BLOCK_BYTES, source, BLOCK_BYTES, full, policy)
+            ptx.arrive_expecting(full, TOKENS * STEP + strips * BLOCK_BYTES)
             ptx.copy_tile(target, tensor_map, work.first_token, step * STEP, full)
+            source = blocks + step * BLOCK_WORDS
+            for strip in gl.static_range(ROWS // STRIP):
+                if strip == 0 or strip < strips:
+                    ptx.copy_bytes(target + TOKENS * STEP + strip * BLOCK_BYTES, source, BLOCK_BYTES, full, policy)
+                source += steps.to(gl.int64) * BLOCK_WORDS
             stage, parity = _next_stage(stage, parity, STAGES)
-        prefetch_vectors(work, out, m, n, TOKENS, ROWS)  # a ring's length ahead of the epilogue
+        prefetch_vectors(work, out, m, TOKENS, ROWS)  # a ring's length ahead of the epilogue
 
 
 @gluon.jit
@@ -124,18 +129,20 @@ def _multiply(
     splits: gl.tensor,
     mark: gl.tensor,
     items: gl.tensor,
+    rows: gl.tensor,
     TOKENS: gl.constexpr,
     ROWS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
     WARPS: gl.constexpr = gl.num_warps()
     thread = along(0, 32 * WARPS)
-    my_block = TOKENS * STEP + thread // 32 * BLOCK_BYTES + thread % 32 * 16
     ptx.wait_for_previous_kernel()
     stage, parity = gl.to_tensor(0), gl.to_tensor(0)
     # With K split there is a program for each item. Saying so frees the registers that a loop would hold.
     for turn in range(gl.cdiv(items - gl.program_id(0), gl.num_programs(0)) if workspace is None else 1):
-        work = locate_work(gl.program_id(0) + turn * gl.num_programs(0), m, n, steps, splits, TOKENS, ROWS)
+        work = locate_work(gl.program_id(0) + turn * gl.num_programs(0), m, n, steps, splits, rows, TOKENS)
+        my_strip = gl.minimum(thread // 32, (work.end_row - work.first_row - 1) // STRIP)
+        my_block = TOKENS * STEP + my_strip * BLOCK_BYTES + thread % 32 * 16
         seen = 0 if workspace is None else peek(workspace, work.tile)
         sums = gl.zeros([32 * WARPS, 2, TOKENS // 8, 4], gl.int32, operand_layout(WARPS))
         for _ in range(work.first_step, work.end_step):
@@ -154,7 +161,7 @@ def _multiply(
             stage, parity = _next_stage(stage, parity, STAGES)
         tile = untangle(sums, 1).reshape([TOKENS, ROWS])
         tile = gl.convert_layout(tile, _result_layout(TOKENS, ROWS), assert_trivial=True)
-        finish_tile(tile, work, out, m, n, workspace, splits, mark, seen)
+        finish_tile(tile, work, out, m, workspace, splits, mark, seen)
 
 
 @gluon.jit(do_not_specialize=["m", "steps", "items"])
@@ -169,6 +176,7 @@ def sparse_wgmma(
     splits: gl.tensor,
     mark: gl.tensor,
     items: gl.tensor,
+    rows: gl.tensor,
     TOKENS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
@@ -181,8 +189,8 @@ def sparse_wgmma(
     ptx.publish_barriers()
     gl.warp_specialize(  # starts with a barrier over all warps
         [
-            (_multiply, (ring, barriers, out, m, n, steps, workspace, splits, mark, items, TOKENS, ROWS, STAGES)),
-            (_load, (ring, barriers, packed, out, m, n, steps, splits, items, TOKENS, ROWS, STAGES)),
+            (_multiply, (ring, barriers, out, m, n, steps, workspace, splits, mark, items, rows, TOKENS, ROWS, STAGES)),
+            (_load, (ring, barriers, packed, out, m, n, steps, splits, items, rows, TOKENS, ROWS, STAGES)),
         ],
         [1],
         [24],  # the loader works in uniform registers, which leaves 240 for each multiplying thread
