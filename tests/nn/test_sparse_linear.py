@@ -1,5 +1,6 @@
 import copy
 import io
+import zlib
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from tests.sparse.problems import assert_within_one_step
 from tests.support.traffic import count_traffic
 from triton_ascend_port.nn import SparseLinear
 from triton_ascend_port.reference import sparse as reference
+from triton_ascend_port.runtime import capture
 
 FIXTURE = Path(__file__).parents[1] / "data/sparse/sparse_linear_v1.safetensors"
 
@@ -70,6 +72,13 @@ def test_static_inputs_with_a_zero_point(device):
     assert_within_one_step(static_layer().to(device)(x), reference.sparse_linear(x, *parts), parts[2])
 
 
+def test_type_casts_only_the_bias():
+    layer, x = static_layer(), torch.randn(2, 134)
+    expected = layer(x)
+    assert torch.equal(layer.type(torch.half)(input=x), expected)
+    assert layer.double().bias.dtype == torch.half  # which a kernel and a saved file can hold
+
+
 def test_a_change_of_dtype_leaves_the_scales_alone(device):
     layer = SparseLinear.from_linear(pruned_linear())
     scale = layer.weight_scale.clone()
@@ -90,6 +99,13 @@ def test_a_call_is_two_launches():
     with count_traffic() as traffic:
         layer(torch.randn(1, 134))
     assert traffic.kernels == ["quantize_kernel", "sparse_portable"]
+
+
+@pytest.mark.compiles
+def test_an_unaligned_input_is_quantised_straight_into_the_rows_that_tma_needs():
+    with capture(90) as launches:
+        SparseLinear(134, 48, device="meta")(torch.empty(20, 134, device="meta"))
+    assert launches[1].arguments["x"].base is launches[0].arguments["quantized"]
 
 
 def through_torch(state):
@@ -113,6 +129,30 @@ def test_a_state_dict_round_trips(device, through, on_meta):
     x = torch.randn(3, 134, device=device)
     assert torch.equal(fresh.to(device)(x), model(x))
     assert torch.equal(copy.deepcopy(model)(x), model(x))
+
+
+def test_a_pickle_does_not_hold_the_kernels_layout():
+    layer, x = static_layer(), torch.randn(3, 134)
+    torch.save([layer, layer.weight], file := io.BytesIO())
+    assert layer.packed.numpy().tobytes() not in file.getvalue()
+    loaded, weight = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert torch.equal(loaded(x), layer(x))
+    assert torch.equal(weight.to_dense(), fixture_parts()[0])
+
+
+def test_a_state_may_be_made_of_views():
+    state = {name: torch.stack([each, each], -1)[..., 0] for name, each in static_layer().state_dict().items()}
+    layer = SparseLinear(134, 35)
+    layer.load_state_dict(state)
+    assert torch.equal(layer.weight.to_dense(), fixture_parts()[0])
+
+
+def test_the_saved_format_is_the_documented_one():
+    saved = pytest.importorskip("safetensors.torch").load_file(FIXTURE)
+    torch.testing.assert_close(dict(static_layer().state_dict()), saved, rtol=0, atol=0)
+    names = "bias", "bitmask", "input_scale", "input_zero_point", "values", "weight_scale"
+    stream = b"".join(saved[name].view(torch.uint8).numpy().tobytes() for name in names)
+    assert saved["header"].tolist() == [1, 35, 134, zlib.crc32(stream)]
 
 
 def test_loading_writes_in_place():
@@ -160,11 +200,14 @@ def test_mismatched_layers_and_inputs_are_refused():
         layer.load_state_dict(torch.nn.Linear(134, 35).state_dict())
     with pytest.raises(RuntimeError, match="assign=True"):
         SparseLinear(134, 35, device="meta").load_state_dict(layer.state_dict())
-    with pytest.raises(ValueError, match=r"x must have shape \[\.\.\., 134\], got \[2, 35\]"):
+    with pytest.raises(ValueError, match=r"input must have shape \[\.\.\., 134\], got \[2, 35\]"):
         layer(torch.zeros(2, 35))
-    with pytest.raises(ValueError, match="weight is on cpu but x is on meta"):
+    with pytest.raises(ValueError, match="weight is on cpu but input is on meta"):
         layer(torch.zeros(2, 134, device="meta"))
     with pytest.raises(ValueError, match="input_scale must be positive"):
         SparseLinear.from_quantized(layer.weight, layer.weight_scale, input_scale=torch.zeros(1))
     with pytest.raises(ValueError, match="input_zero_point needs an input_scale"):
         SparseLinear.from_quantized(layer.weight, layer.weight_scale, input_zero_point=layer.input_zero_point)
+    layer.bias = torch.nn.Parameter(torch.zeros(3))
+    with pytest.raises(ValueError, match=r"bias must have shape \[35\]"):
+        layer(torch.zeros(2, 134))

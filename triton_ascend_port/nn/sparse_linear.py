@@ -112,18 +112,20 @@ class SparseLinear(torch.nn.Module):
         """`[out_features, in_features]`. The real weight is this times `weight_scale`, fp32 `[out_features]`."""
         return SparseWeight(self.packed, (self.out_features, self.in_features))
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Floats `[..., in_features]` to `[..., out_features]`."""
-        check_tensor("x", x, FLOATS)
-        if x.ndim == 0 or x.shape[-1] != self.in_features:
-            raise ValueError(f"x must have shape [..., {self.in_features}], got {list(x.shape)}")
+        check_tensor("input", input, FLOATS)
+        if input.ndim == 0 or input.shape[-1] != self.in_features:
+            raise ValueError(f"input must have shape [..., {self.in_features}], got {list(input.shape)}")
         buffers: dict[str, Any] = self._buffers  # a module's attribute lookup takes a microsecond
-        packed, batch = buffers["packed"], x.shape[:-1]
-        device = common_device(x=x, weight=packed)
-        rows = x.reshape(math.prod(batch), self.in_features)
-        out = torch.empty(len(rows), self.out_features, dtype=x.dtype, device=device)
-        quantized, x_scale = quantize_rows(rows, None, buffers["input_scale"], buffers["input_zero_point"])
-        sparse_matmul_into(out, quantized, packed, x_scale, buffers["weight_scale"], self.bias, buffers["offset"])
+        packed, bias, batch = buffers["packed"], self.bias, input.shape[:-1]
+        if bias is not None:  # callers replace it, as they would nn.Linear's
+            check_tensor("bias", bias, FLOATS, (self.out_features,))
+        device = common_device(input=input, weight=packed, bias=bias)
+        rows = input.reshape(math.prod(batch), self.in_features)
+        out = torch.empty(rows.shape[0], self.out_features, dtype=input.dtype, device=device)
+        quantized, x_scale = quantize_rows(rows, None, buffers["input_scale"], buffers["input_zero_point"], align=16)
+        sparse_matmul_into(out, quantized, packed, x_scale, buffers["weight_scale"], bias, buffers["offset"])
         return out.view(*batch, self.out_features)
 
     def extra_repr(self) -> str:
@@ -158,18 +160,23 @@ class SparseLinear(torch.nn.Module):
         )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """`.half()` and its like must not round the scales, so those pass through as integers."""
-        self._view_scales_as(torch.int32)
-        try:
-            super()._apply(fn, recurse)
-        finally:
-            self._view_scales_as(torch.float32)
+        """`.half()`, `.type()` and their like cast the bias alone. The rest only follows it to its device."""
+
+        def convert(tensor: torch.Tensor) -> torch.Tensor:
+            result = fn(tensor)
+            allowed = FLOATS if tensor is self.bias else (tensor.dtype,)
+            return result if result.dtype in allowed else tensor.to(result.device)
+
+        super()._apply(convert, recurse)
         usable_kernels(self.packed.device)  # a new device's self-check
         return self
 
-    def _view_scales_as(self, dtype: torch.dtype) -> None:
-        self.weight_scale = self.weight_scale.view(dtype)
-        self.input_scale = None if self.input_scale is None else self.input_scale.view(dtype)
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle of the whole module must not hold `packed` either."""
+        return super().__getstate__() | {"_buffers": self._buffers | {"packed": self.weight}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_buffers": state["_buffers"] | {"packed": state["_buffers"]["packed"].packed}})
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         tensors = dict(zip(("values", "bitmask"), self.weight.to_bitmask(), strict=True))
@@ -261,7 +268,9 @@ def _check_saved(saved: dict[str, torch.Tensor], shape: tuple[int, int]) -> None
 
 
 def _checksum(tensors: dict[str, torch.Tensor]) -> int:
+    """Part of the format: the CRC-32 of the tensors' bytes, in order of name."""
     checksum = 0
     for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].detach().cpu().flatten().view(torch.uint8).numpy().data, checksum)
+        flat = tensors[name].detach().flatten().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
     return checksum

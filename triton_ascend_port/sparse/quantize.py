@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from ..gemm.quantized import peak_magnitude, round_to_int8
-from ..runtime import Card, cdiv, describe, launch, next_power_of_2
+from ..runtime import Card, cdiv, describe, launch, next_power_of_2, round_up
 from ..runtime.checks import FLOATS, check_tensor, common_device
 
 _LONGEST_HELD_ROW = 32768  # a longer row does not fit in registers, and is read twice
@@ -36,13 +36,17 @@ def quantize_rows(
     smooth: torch.Tensor | None = None,
     fixed_scale: torch.Tensor | None = None,
     zero_point: torch.Tensor | None = None,
+    align: int = 1,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`quantize_per_token` without its checks. `fixed_scale` and `zero_point`, one element each, make it static."""
+    """`quantize_per_token` without its checks.
+
+    `fixed_scale` and `zero_point`, one element each, make it static. The result's rows are `align`-byte aligned.
+    """
     device, shape = x.device, x.shape
     m, k = math.prod(shape[:-1]), shape[-1]
-    rows = x if x.ndim == 2 else x.reshape(m, k)
-    quantized = torch.empty(shape, dtype=torch.int8, device=device)
-    scales = torch.empty(shape[:-1], dtype=torch.float32, device=device)
+    rows, pitch = x if x.ndim == 2 else x.reshape(m, k), round_up(k, align)
+    quantized = torch.empty_strided((m, k), (pitch, 1), dtype=torch.int8, device=device)
+    scales = torch.empty(m, dtype=torch.float32, device=device)
     options = _plan(k, describe(device))
     launch(
         quantize_kernel,
@@ -55,12 +59,13 @@ def quantize_rows(
         fixed_scale,
         zero_point,
         quantized,
+        pitch,
         scales,
         m,
         k,
         **options,
     )
-    return quantized, scales
+    return (quantized, scales) if x.ndim == 2 else (quantized.view(shape), scales.view(shape[:-1]))
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,6 +109,7 @@ def quantize_kernel(
     fixed_scale: tl.tensor | None,
     zero_point: tl.tensor | None,
     quantized: tl.tensor,
+    pitch: tl.tensor,
     scales: tl.tensor,
     m: tl.tensor,
     k: tl.tensor,
@@ -138,4 +144,5 @@ def quantize_kernel(
         steps = tl.div_rn(values, scale[:, None])
         if zero_point is not None:
             steps += tl.load(zero_point).to(tl.float32)
-        tl.store(quantized + row[:, None] * k + at[None, :], round_to_int8(steps), live[:, None] & (at < k)[None, :])
+        targets = quantized + row[:, None] * pitch + at[None, :]
+        tl.store(targets, round_to_int8(steps), live[:, None] & (at < k)[None, :])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -20,7 +21,8 @@ class SparseWeight:
     """An int8 `[N, K]` weight with at most two non-zeros in each aligned group of four along K.
 
     It takes 0.625 bytes a weight, once N is padded to a multiple of 32 and K to one of 128. Make one with `from_dense`,
-    `from_bitmask` or `from_ascend`. The layout of `packed` may change between releases, so save `to_bitmask()`.
+    `from_bitmask` or `from_ascend`. The layout of `packed` may change between releases, so save `to_bitmask()`,
+    which is also what a pickle holds.
     """
 
     packed: torch.Tensor
@@ -138,6 +140,9 @@ class SparseWeight:
 
     def __repr__(self) -> str:
         return f"SparseWeight(shape={self.shape}, device='{self.device}')"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SparseWeight.from_bitmask, (*self.to_bitmask(), self.shape)
 
     def _groups(self) -> Groups:
         return unpack(self.packed, *self.shape)

@@ -40,9 +40,9 @@ def save_sparse_model(model: Any, path: str | os.PathLike[str], *, max_shard_siz
     dense = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     config.quantization_config = describe(schemes, ignore=dense)
     folder.mkdir(parents=True, exist_ok=True)
-    save_torch_state_dict(tensors, folder, max_shard_size=max_shard_size, metadata={"format": "pt"})
-    if model.can_generate():
+    if model.can_generate():  # first, since transformers may refuse it, and weights left behind would block a retry
         model.generation_config.save_pretrained(folder)
+    save_torch_state_dict(tensors, folder, max_shard_size=max_shard_size, metadata={"format": "pt"})
     config.save_pretrained(folder)  # last, so that an interrupted save does not look like a model
 
 
