@@ -73,6 +73,8 @@ class QuantizedWeight:
             self.codes = _bytes_of(data.T).T
         else:
             self.codes = data.view(torch.uint8)
+        # Made now, because a call must not copy from the host.
+        self._table = _table(self.format, self.device) if self.format in ("hifloat8", "e4m3") else None
 
     def to(self, device: torch.device | str) -> "QuantizedWeight":
         offset = None if self.offset is None else self.offset.to(device)
@@ -86,7 +88,7 @@ class QuantizedWeight:
         return Decoder(
             _as_factors(self.scale),
             None if self.offset is None else _as_factors(self.offset),
-            _table(self.format, self.device) if tabled else None,
+            self._table if tabled else None,
             tl.constexpr("table" if tabled else self.format),
             tl.constexpr(self.group_size),
         )
