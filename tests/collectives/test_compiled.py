@@ -46,6 +46,7 @@ CALLS = {
     "e4m3": lambda g, m: tap.matmul_all_reduce(
         meta(m, K), tap.QuantizedWeight(meta(N, K, dtype=torch.float8_e4m3fn), meta(N)), g
     ),
+    "serial": lambda g, m: tap.all_gather_matmul(meta(m // 8, N, dtype=INT8), meta(K, N, dtype=INT8), g, mode="serial"),
     "bare gather": lambda g, m: tap.all_gather(meta(m // 8, N), g),
     "bare norm": lambda g, m: tap.all_reduce_rms_norm(meta(m, N), meta(m, N), meta(N), g),
 }
@@ -87,7 +88,7 @@ def test_waits_leave_the_loop_pipelined(name, m):
         assert 2 * 32 * binary.compiled.metadata.num_warps * binary.registers <= 65536
 
 
-@pytest.mark.parametrize(("name", "m"), [("bare gather", 64), ("bare norm", 4), ("bare norm", 1024)])
+@pytest.mark.parametrize(("name", "m"), [("bare gather", 64), ("serial", 64), ("bare norm", 4), ("bare norm", 1024)])
 def test_copies_are_wide_and_do_not_spill(name, m):
     binary = launched(name, m)[0].binary
     assert binary.spill_bytes == 0

@@ -31,6 +31,10 @@ def norm(group, **options):
     return tap.matmul_all_reduce_rms_norm(ones(4, 16), ones(32, 16), ones(4, 32), ones(32), group, **options)
 
 
+def sparse():
+    return tap.SparseWeight.from_dense(tap.prune_2_4(ones(8, 8, dtype=INT8)))
+
+
 TWO = tap.Reduction("two_shot")
 
 DISAGREEMENTS = {
@@ -76,6 +80,9 @@ def test_a_disagreement_is_an_error_on_every_rank(difference):
         lambda group: tap.all_gather_matmul(
             ones(2, 8, dtype=INT8), ones(8, 8, dtype=INT8), group, x_scale=ones(2), mode="serial"
         ),
+        lambda group: tap.all_gather_matmul(ones(2, 8, dtype=INT8), sparse(), group),
+        lambda group: tap.all_gather_matmul(ones(256, 8, dtype=INT8), sparse(), group),
+        lambda group: tap.matmul_all_reduce(ones(4, 8, dtype=INT8), sparse(), group, reduction=tap.Reduction(turns=2)),
         lambda group: tap.all_gather(ones(4, 8, dtype=torch.float32), group),
     ],
 )

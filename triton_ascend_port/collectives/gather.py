@@ -129,7 +129,8 @@ def all_gather_matmul(
         out = x.new_empty(call.world * m, weight.shape[0], dtype=operands.out_dtype)
         fused = mode in ("fused", "compute") and not isinstance(weight, SparseWeight)
         rows = x.new_empty(call.world * m, k) if return_gathered or not fused else out[:0]
-        scales = None if fused or x_scale is None else x.new_empty(call.world * m, dtype=torch.float32)
+        # int8 rows have no NaN, so they always get scales to carry a fault into the product.
+        scales = None if fused or x.dtype != torch.int8 else x.new_empty(call.world * m, dtype=torch.float32)
         gathered = Gathered(rows, m * k, scales, _ZERO if x.dtype == torch.int8 else _ONES)
         if fused:
             _multiply(

@@ -122,7 +122,7 @@ def _copy_out(stream: Stream, now: Round, gathered: Gathered, item: tl.tensor, o
         chunk,
         Matrix(slot_rows(stream, now, slot), stream.pitch, 1),
         Matrix(gathered.data + source * gathered.rank_stride + first * stream.columns, stream.columns, 1),
-        None if gathered.scales is None else Vector(slot_scales(stream, now, slot), 1),
+        None if gathered.scales is None or stream.scales is None else Vector(slot_scales(stream, now, slot), 1),
         None if gathered.scales is None else gathered.scales + source * unveil(stream.chunks.shard) + first,
         ok,
         gathered.BLANK,

@@ -179,16 +179,21 @@ def copy_chunk(
     ok: tl.tensor = None,
     BLANK: tl.constexpr = 0,
 ) -> None:
-    """Copy one chunk of a round's rows, bit for bit, or the bits `BLANK` unless `ok`. Scales go with column 0."""
+    """Copy one chunk of a round's rows, bit for bit, or the bits `BLANK` unless `ok`.
+
+    Scales go with column 0, and are 1 where the source has none.
+    """
     height, size, across = unveil(stream.chunks.rows), unveil(stream.chunks.chunk_tiles), _tiles_across(stream)
     start, end = chunk * size, tl.minimum((chunk + 1) * size, tl.cdiv(height, TILE_ROWS) * across)
     for tile_row in range(start // across, tl.cdiv(end, across)):
         top, bottom = tile_row * TILE_ROWS, tl.minimum((tile_row + 1) * TILE_ROWS, height)
         left = tl.maximum(start - tile_row * across, 0) * TILE_COLS
         right = tl.minimum(tl.minimum(end - tile_row * across, across) * TILE_COLS, stream.columns)
-        if source_scales is not None:
+        if target_scales is not None:
             starting = span(top, tl.where(left == 0, bottom, 0), TILE_ROWS)
-            scales = load_vector(source_scales, starting).to(tl.float32)
+            scales = tl.full((TILE_ROWS,), 1.0, tl.float32)
+            if source_scales is not None:
+                scales = load_vector(source_scales, starting).to(tl.float32)
             if ok is not None:
                 scales = tl.where(ok, scales, float("nan"))
             tl.store(target_scales + starting.at, scales, starting.inside)
@@ -237,7 +242,7 @@ def _send_own(stream: Stream, now: Round, slot: tl.tensor, chunk: tl.tensor, pee
         None
         if stream.scales is None
         else Vector(stream.scales.data + first * stream.scales.stride, stream.scales.stride),
-        slot_scales(stream, now, slot, peer),
+        None if stream.scales is None else slot_scales(stream, now, slot, peer),
     )
 
 
@@ -249,7 +254,7 @@ def _forward(stream: Stream, now: Round, slot: tl.tensor, chunk: tl.tensor, peer
         Matrix(slot_rows(stream, now, slot - 1), stream.pitch, 1),
         Matrix(slot_rows(stream, now, slot, peer), stream.pitch, 1),
         None if stream.scales is None else Vector(slot_scales(stream, now, slot - 1), 1),
-        slot_scales(stream, now, slot, peer),
+        None if stream.scales is None else slot_scales(stream, now, slot, peer),
     )
 
 
