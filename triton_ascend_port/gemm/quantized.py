@@ -1,4 +1,4 @@
-"""Narrow integers on the device: the rounding and unpacking that every quantised operator shares."""
+"""Narrow integers on the device: the rounding that every quantised operator shares."""
 
 import triton
 import triton.language as tl
@@ -16,9 +16,3 @@ def peak_magnitude(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """The largest `abs(x)` of fp32 values along an axis, or NaN if one is NaN, which `tl.max` would drop."""
     # Without their signs floats order as their bits do, with NaN on top.
     return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def unpack_int4(packed: tl.tensor) -> tl.tensor:
-    """int8 `[..., n]` holding two signed nibbles each, the low one first, to int8 `[..., 2n]`."""
-    return tl.interleave((packed << 4) >> 4, packed >> 4)
