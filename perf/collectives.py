@@ -47,6 +47,9 @@ def cases(tiny: bool) -> list[Case]:
     def preset(m: int, n: int) -> Case:
         return Case("all_gather_matmul", f"one GPU, flags set, M={m} N={n}", partial(_preset, m, hidden, n))
 
+    def sparse(op: str, n: int, k: int) -> Case:
+        return Case(op, f"2:4 sparse M={large}", partial(_sparse, op, large, n, k), 2)
+
     found = [
         preset(large, mlp // 4),
         decoded(16, 4, mlp // 2, key=True),
@@ -56,6 +59,8 @@ def cases(tiny: bool) -> list[Case]:
         reduce("matmul_all_reduce_rms_norm", 8, "down", mlp, key=True),
         reduce("matmul_reduce_scatter", large, "down", mlp, key=True),
         norm(64, key=True),
+        sparse("all_gather_matmul", 2 * mlp, hidden),
+        sparse("matmul_all_reduce", hidden, mlp),
     ]
     if not tiny:
         found += [preset(2048, mlp // 4), preset(4096, qkv // 8), norm(1024), norm(1), norm(16), norm(4096)]
@@ -113,6 +118,29 @@ def _reduce(op: str, m: int, k: int, n: int, split: bool, setting: Setting) -> T
     run = partial(getattr(tap, op), x, weight, *(norm or ()), group)
     rivals = peers.of_scatter(x, weight, group) if op.endswith("scatter") else peers.of_reduce(x, weight, norm, group)
     return Trial(run, check, rivals, _modes(run), weight.nbytes, 2 * m * weight.numel())
+
+
+def _sparse(op: str, m: int, n: int, k: int, setting: Setting) -> Trial:
+    """The whole layer is `[n, k]`. Its peers run in bf16."""
+    group, device, gathers = _prepared(setting), setting.device, op == "all_gather_matmul"
+    rank, world = group.rank(), group.size()
+    m, n, k = (m // world, n // world, k) if gathers else (m, n, k // world)
+
+    def operands(rank: int) -> tuple[torch.Tensor, torch.Tensor]:
+        x, weight = _normal(2 * rank, device, m, k), _normal(2 * rank + 1, device, n, k)
+        return (8 * x).round(), tap.prune_2_4((8 * weight).round())
+
+    x, dense = operands(rank)
+
+    def check(out: torch.Tensor) -> None:
+        if gathers:
+            _assert_close(out, torch.cat([F.linear(operands(each)[0], dense) for each in range(world)]))
+        else:
+            _assert_close(out, reference.all_reduce([F.linear(*operands(each)) for each in range(world)]))
+
+    run = partial(getattr(tap, op), x.to(torch.int8), tap.SparseWeight.from_dense(dense.to(torch.int8)), group)
+    rivals = peers.of_gather(x, dense, group) if gathers else peers.of_reduce(x, dense, None, group)
+    return Trial(run, check, rivals, _modes(run))
 
 
 def _norm(m: int, n: int, setting: Setting) -> Trial:
