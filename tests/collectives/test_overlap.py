@@ -1,6 +1,7 @@
 """A sparse weight's launches alternate with the communication's, and a graph's launches replay."""
 
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ def sliced_calls(rank, world, device):
     tap.prepare(window_bytes=2 * (8 * DATA_AT.value + (64 << 10)), device=device)
     turns = tap.Reduction("two_shot", [2, 5, 5, 5, 5, 1])
     steps = [
-        lambda me: calls.all_gather_matmul(me, 257, 8, 80, "sparse", streaming=RING, return_gathered=True),  # 2 rounds
+        lambda me: calls.all_gather_matmul(me, 257, 8, 80, "sparse", return_gathered=True),  # 2 rounds
         lambda me: calls.matmul_all_reduce(me, 23, 24, 32, "sparse", bias=True, addend=True, reduction=turns),
         lambda me: calls.matmul_reduce_scatter(me, 5, 24, 32, "sparse", reduction=tap.Reduction(turns=2 * world)),
         lambda me: calls.matmul_all_reduce_rms_norm(me, 4, 24, 32, "sparse", reduction=tap.Reduction(turns=[1, 3])),
@@ -50,6 +51,7 @@ def test_a_sparse_weight_travels_in_slices_beside_a_dense_one(device):
     ("collective", "m", "order"),
     [
         (tap.all_gather_matmul, 512, "cmcmcmmm"),  # rank 5's last shards wrap round the end
+        (partial(tap.all_gather_matmul, streaming=RING), 512, "cmmm"),  # in several launches a ring could deadlock
         (tap.all_gather_matmul, 8, "cm"),
         (tap.matmul_all_reduce, 4096, "mcmcmcmc"),
         (tap.matmul_reduce_scatter, 4096, "mcmcmcmc"),

@@ -235,7 +235,10 @@ def _multiply_by_source(
     m, world = operands.x.shape[0], call.world
     assert gathered.data is not None
     landed = operands._replace(x=gathered.data, x_scale=gathered.scales)
-    edges = sorted({0, min(2, world), cdiv(world, 2), world} - {1})
+    edges = sorted({0, 2, cdiv(world, 2), world} - {1})
+    if (streaming or _DEFAULT).route == "ring":
+        # A launch ends when all senders have filled its slots, and a peer's later senders may be waiting for this rank.
+        edges = [0, world]
     launches = [(each, range(*slots)) for each in plan.rounds for slots in itertools.pairwise(edges)]
     ready = [(operands, out[call.rank * m :][:m])]
     with Overlap(call, out.device, share=8) as overlap:
