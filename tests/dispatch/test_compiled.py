@@ -97,6 +97,19 @@ def test_lengths_layers_micro_batches_and_ranks_cause_no_new_compile():
     assert hashes() == hashes(1, 1, 1, 1) == hashes(37, 3, 16, 0)
 
 
+def test_every_size_may_be_one():
+    """Triton turns an argument of 1 into a constant, and gives a block of one lane another layout."""
+    sizes = {"hidden": 1, "capacity": 1, "experts": 1, "top_k": 1, "int8": True, "synchronous": False}
+    with capture(90) as launches:
+        worker, server = (tap.TokenExchange(LocalRank(rank, 2), [0], [1], device="meta", **sizes) for rank in (0, 1))
+        worker.dispatch(empty(1, 1), ints(1, 1))
+        batch = server.receive()
+        weight = empty(1, 1, 1, dtype=torch.int8)
+        server.reply(tap.grouped_matmul(batch.rows, weight, batch.offsets, batch.scales, floats(1, 1)), batch)
+        worker.combine(floats(1, 1))
+    assert [ptx.unfenced_releases(launch.binary.ptx) for launch in launches] == [[]] * 6
+
+
 def test_the_npu_loop():
     inbox, returns, hidden = [3, 2, 64, 9, 7296], [2, 64, 9, 7168], 7168
     sizes = 3, 2, 64, 9, 256, 7296, 2 * hidden

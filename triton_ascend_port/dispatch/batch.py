@@ -196,7 +196,7 @@ def _count(
     """How many entries sort before `expert`, how many each worker has for it, and the next expert that may have any."""
     tally = tl.zeros((messages.lengths.shape[0], SCAN), tl.int64)  # those before it in the high half
     above = tl.full((messages.lengths.shape[0], SCAN), EMPTY, tl.int32)
-    for first in range(0, longest, SCAN):
+    for first in tl.range(0, longest, SCAN, loop_unroll_factor=4):  # four steps' loads share a trip to memory
         _, keys = _read(messages, first + tl.arange(0, SCAN)[None, :], KEYS)
         tally += tl.where(keys < expert, 1 << 32, (keys == expert).to(tl.int64))
         above = tl.minimum(above, tl.where(keys > expert, keys, EMPTY))
