@@ -17,6 +17,7 @@ from .group import Group, resolve_group, resolve_timeout
 from .header import Header
 from .memory import Rendezvous
 from .rounds import DATA_AT, MAX_WORLD, SLOT_WORDS, Call
+from .streams import StreamOrder
 
 MIN_WINDOW_BYTES = 2 * (8 * DATA_AT.value + 4096)
 
@@ -39,25 +40,14 @@ class Channel:
         self.buffer.explain_mismatch = _explain_mismatch
         self.half_words = _half_words(self.buffer)
         self.views: dict[torch.dtype, torch.Tensor] = {}
-        self._stream: torch.cuda.Stream | None = None
+        self.order = StreamOrder(device)  # rounds must run one after another
         self.second_stream: torch.cuda.Stream | None = None
         if refused := _early_refusals.pop(group, 0):
             self.count_refusals(refused)
 
     def count_refusals(self, count: int) -> None:
-        self.follow_previous_call()
+        self.order.follow()
         launch(_refuse_kernel, (1,), self.buffer.device, self.buffer.control(self.buffer.rank), count, num_warps=1)
-
-    def follow_previous_call(self) -> None:
-        """Rounds must run in order, so a call on a new stream first waits for the last one's."""
-        if self.buffer.device.type != "cuda":
-            return
-        stream = torch.cuda.current_stream(self.buffer.device)
-        # A capture cannot depend on work outside it; the caller orders a replay.
-        if stream != self._stream and not torch.cuda.is_current_stream_capturing():
-            if self._stream is not None:
-                stream.wait_stream(self._stream)
-            self._stream = stream
 
 
 # By group object, not name: names start again after `destroy_process_group`.
@@ -170,7 +160,7 @@ class Collective:
     def _order(self) -> None:
         if not self._ordered:
             assert self._channel is not None
-            self._channel.follow_previous_call()
+            self._channel.order.follow()
             self._ordered = True
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
