@@ -59,6 +59,7 @@ def steps(tiny: bool = False) -> dict[str, Step]:
         "MLA decode, 16 heads, 64 x 4096": mla((4096,) * 64),
         **{f"paged decode, {batch} x {keys}": Step((keys,) * batch) for batch, keys in uniform},
         "MLA decode, 16 heads, 1 x 131072": mla((131072,)),
+        "MLA decode, 64 heads, 64 x 4096": mla((4096,) * 64, heads=64),
     }
 
 

@@ -133,6 +133,25 @@ def test_quantised_caches_that_cannot_be_read_as_words(device, layout):
     assert_near(tap.fused_attention(q, kv, kv), q, real, real)
 
 
+def test_small_scales_of_faint_keys_do_not_underflow(device):
+    q, k, _ = dense(device, 1, 1, 200, heads=1, kv_heads=1)
+    bias = torch.full((1, 200), -9.0, device=device)
+    bias[0, 0] = 0  # the first key takes nearly all the weight, and its value is zero
+    data = torch.full((1, 200, 1, 64), 100, dtype=torch.int8, device=device)
+    data[0, 0] = 0
+    v = tap.Quantized(data, torch.full((1, 200, 1, 1), 1e-4, device=device))
+    expected, _ = reference.attention(q * 0, k, reference.dequantize(*v[:2]), bias=bias)
+    torch.testing.assert_close(tap.fused_attention(q * 0, k, v, bias=bias).float(), expected, atol=0, rtol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_nan_in_an_fp8_cache_reaches_the_result(device, dtype):
+    q, k, v = dense(device, 1, 1, 9, dtype=dtype)
+    v[0, 3, 1, 5] = math.nan
+    out = tap.fused_attention(q, k, tap.Quantized(v.to(torch.float8_e4m3fn), torch.ones(1, device=device)))
+    assert out.isnan().nonzero().tolist() == [[0, 0, 2, 5], [0, 0, 3, 5]]
+
+
 @pytest.mark.parametrize("window", [None, (100, 0)])
 def test_a_prefix_in_the_caches_own_pages(device, window):
     batch = PagedBatch(device, [1, 20, 1, 0], [5, 40, 0, 150])

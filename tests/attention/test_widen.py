@@ -7,11 +7,17 @@ import torch
 
 from triton_ascend_port.attention.kernels.widen import widening_ptx
 
+
+def halves(words):
+    return words.to(torch.int32).view(torch.float16)
+
+
 OPERATIONS = {
     "mov.b32": lambda a: a,
     "shl.b32": lambda a, b: a << b & 0xFFFFFFFF,
     "shr.b32": lambda a, b: a >> b,
     "and.b32": lambda a, b: a & b,
+    "set.gt.u32.f16x2": lambda a, b: (-(halves(a) > halves(b + 0 * a)).short()).view(torch.int32).long(),
     "lop3.b32": lambda a, b, c, table: sum(
         (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in range(8) if table >> row & 1
     ),
@@ -42,6 +48,5 @@ def test_every_word_widens_exactly(packing, piece, bf16):
     else:
         expected = (words >> 8 * piece).to(torch.uint8).view(torch.int8 if packing == "int8" else torch.float8_e4m3fn)
     expected = expected.float().flatten()
-    numbers = ~expected.isnan()
     assert got.dtype == (torch.bfloat16 if bf16 else torch.float16)
-    assert torch.equal(got.float()[numbers], expected[numbers])
+    torch.testing.assert_close(got.float(), expected, atol=0, rtol=0, equal_nan=True)

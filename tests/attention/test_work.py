@@ -89,8 +89,9 @@ class TrafficByProgram(Traffic):
         Step((900, 33), cache="int4", heads=8, kv_heads=2),
         Step((20, 9, 70), prefix=1024, heads=4, kv_heads=1),
         mla((500, 70)),
+        mla((200, 70), heads=64),
     ],
-    ids=["ragged", "mixed", "int4", "prefix", "MLA, whose one cache is key and value"],
+    ids=["ragged", "mixed", "int4", "prefix", "MLA, whose one cache is key and value", "MLA in tall tiles"],
 )
 def test_the_interpreter_loads_what_the_schedule_says(step):
     call, cache = call_of(step)

@@ -204,6 +204,7 @@ def _footprint(shapes: Shapes, scoring: Scoring, kv: KeysAndValues, is_prefix: b
         widened_bytes=sum(_width(cache) * operand * (operand // 2) for cache in converted),
         score_bytes=sum(plane.data.element_size() for plane in planes),
         paged=kv.pages is not None,
+        value_is_key=bool(kv.VALUE_IS_KEY),
         plain=bool(scoring.SCALE_LATE) and not planes and scoring.tree is None and not converted and not is_prefix,
     )
 

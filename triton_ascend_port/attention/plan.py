@@ -19,6 +19,7 @@ class Footprint(NamedTuple):
     widened_bytes: int  # and once more as operands, if they are converted
     score_bytes: int  # of mask, bias and per-row scales, for one score
     paged: bool
+    value_is_key: bool
     plain: bool  # the loop does nothing to the scores but mask its edges
 
 
@@ -51,7 +52,10 @@ class Line(NamedTuple):
 
 def tallest(footprint: Footprint, card: Card) -> int:
     """The most rows whose accumulators fit in registers, and whose queries leave shared memory to the keys."""
-    rows = 128 if footprint.value_width <= 256 else 16
+    rows = 128
+    if footprint.value_width > 256:  # MLA's one 16-bit cache can be shared by two warpgroups, with half the values each
+        latent = footprint.value_is_key and not footprint.widened_bytes and footprint.value_width == 512
+        return 64 if latent and card.arch == 90 and 64 * footprint.query_bytes <= card.shared_bytes // 3 else 16
     while rows > 16 and rows * footprint.query_bytes > card.shared_bytes // 3:
         rows //= 2
     return rows
@@ -61,12 +65,15 @@ def tallest(footprint: Footprint, card: Card) -> int:
 def tiling(rows: int, footprint: Footprint, card: Card) -> Tiling:
     """The tiles for sequences of up to `rows` rows. Decode is not padded to the 64 rows that `wgmma` needs."""
     block_m = min(max(next_power_of_2(rows), 16), tallest(footprint, card))
+    if footprint.value_width > 256 and block_m == 32:
+        block_m = 64
     warps = 8 if block_m == 128 or footprint.value_width > 256 else 4
     asynchronous = block_m >= 64 and card.arch in (90, 100)  # such an MMA holds one more buffer while it runs
 
     def shared_bytes(block_n: int, ahead: int) -> int:
         per_key = footprint.key_bytes + block_m * footprint.score_bytes + 32 * (not footprint.plain or footprint.paged)
-        transient = footprint.widened_bytes * (block_m >= 64) + 4 * block_m * (not asynchronous)
+        operands = 2 if footprint.value_is_key else block_m >= 64  # widened copies that pass through shared memory
+        transient = footprint.widened_bytes * operands + 4 * block_m * (not asynchronous)
         return block_m * footprint.query_bytes + block_n * ((ahead + asynchronous) * per_key + transient)
 
     if block_m >= 64:

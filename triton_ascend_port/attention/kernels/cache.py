@@ -78,8 +78,13 @@ def slot_pointers(view: View, outer: tl.tensor, inner: tl.tensor, head: tl.tenso
 
 
 @triton.jit
-def load_block(cache: Cache, source: Source, slots: Slots, DTYPE: tl.constexpr) -> tl.tuple:
-    """The stored values, not yet scaled, as a tuple of `[keys, words]` pieces."""
+def load_block(
+    cache: Cache, source: Source, slots: Slots, DTYPE: tl.constexpr, USED_TWICE: tl.constexpr = False
+) -> tl.tuple:
+    """The stored values, not yet scaled, as a tuple of `[keys, words]` pieces.
+
+    Words that two products use are widened once, as they arrive: otherwise Triton would not load them ahead.
+    """
     if cache.directory is not None:
         entry = cache.directory + 3 * source.sequence
         units = tl.load(entry) + source.head * tl.load(entry + 2) + slots.inner * tl.load(entry + 1)
@@ -96,7 +101,7 @@ def load_block(cache: Cache, source: Source, slots: Slots, DTYPE: tl.constexpr) 
         if cache.format.PACKING == "none":
             pieces += (as_operand(words, DTYPE),)
         else:
-            pieces += (widen(words, cache.format.PACKING, piece, DTYPE),)
+            pieces += (widen(words, cache.format.PACKING, piece, DTYPE, USED_TWICE),)
     return pieces
 
 

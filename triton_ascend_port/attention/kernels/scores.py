@@ -116,7 +116,10 @@ def score(
         scores = product(queries.pieces[piece], keys[piece].T, scores)
     if scoring.ROPE != "none":
         rope = load_block(kv.rope, source, slots, SPEC.DTYPE)[0].T
-    if scoring.ROPE == "scaled":
+    if scoring.ROPE == "scaled" and SPEC.BLOCK_M == 64 and SPEC.BLOCK_V > 256:
+        # Two warpgroups share these rows. Triton splits a product between them only if it does not feed another.
+        scores = tl.fma(product(queries.rope, rope, None), 1.0, scores)
+    elif scoring.ROPE == "scaled":
         scores = product(queries.rope, rope, scores)
     scores = _dequantized(scores, kv.key, queries.shift, source, slots, batch)
     if not scoring.SCALE_LATE:

@@ -16,6 +16,7 @@ FLOOR = tl.constexpr(-3.0e38)
 class Softmax(NamedTuple):
     row_max: tl.tensor  # of the base-2 logits
     row_sum: tl.tensor
+    unit: tl.tensor  # in fp16 with a scale for each value: the largest scaled weight, in which the rest is counted
     shift: tl.tensor  # what the values' per-token offsets add to every channel
     pieces: tl.tuple  # the weighted sum of the stored values, cut as they are
 
@@ -26,7 +27,7 @@ def start_softmax(value: Cache, BLOCK_M: tl.constexpr) -> Softmax:
     for _ in tl.static_range(value.format.PIECES):
         pieces += (tl.zeros((BLOCK_M, value.format.BLOCK), tl.float32),)
     zeros = tl.zeros((BLOCK_M,), tl.float32)
-    return Softmax(tl.full((BLOCK_M,), FLOOR, tl.float32), zeros, zeros, pieces)
+    return Softmax(tl.full((BLOCK_M,), FLOOR, tl.float32), zeros, zeros + 1e-30, zeros, pieces)
 
 
 @triton.jit
@@ -53,9 +54,13 @@ def update_softmax(
     if scoring.probability_scale is not None:
         weights = tl.clamp(weights * tl.load(scoring.probability_scale).to(tl.float32), -128.0, 127.0)
         weights = (weights + 12582912.0) - 12582912.0  # to the nearest integer
-    shift = state.shift
+    unit, shift = state.unit, state.shift
     if value.format.SCALES == "slot" or value.format.SCALES == "position":
         weights *= token_factors(value.scale, source, slots, batch, value.format.SCALES)
+        if values[0].dtype == tl.float16:  # in which a small weight times a small scale would underflow
+            unit = tl.maximum(tl.maximum(state.unit * decay, tl.max(tl.abs(weights), 1)), 1e-30)
+            weights *= (1 / unit)[:, None]
+            decay = state.unit * decay / unit
         if value.offset is not None:
             offsets = token_factors(value.offset, source, slots, batch, value.format.SCALES)
             shift = shift * decay + tl.sum(weights.to(values[0].dtype) * offsets, 1)
@@ -64,7 +69,7 @@ def update_softmax(
     pieces: tl.tuple = ()
     for piece in tl.static_range(len(values)):
         pieces += (product(weights, values[piece], state.pieces[piece] * decay[:, None]),)
-    return Softmax(row_max, row_sum, shift, pieces)
+    return Softmax(row_max, row_sum, unit, shift, pieces)
 
 
 @triton.jit
@@ -83,8 +88,11 @@ def end_softmax(state: Softmax, value: Cache, head: tl.tensor, SPEC: Spec) -> tl
         if value.offset is not None:
             out += state.row_sum[:, None] * channel_factors(value.offset, head, channels, SPEC.VALUE_DIM)
         out *= channel_factors(value.scale, head, channels, SPEC.VALUE_DIM)
-    elif value.offset is not None:
-        out += state.shift[:, None]
+    elif value.scale is not None:
+        if value.offset is not None:
+            out += state.shift[:, None]
+        if tl.float16 == SPEC.DTYPE:
+            out *= state.unit[:, None]
     return normalized(out, state.row_sum), (state.row_max + tl.log2(state.row_sum)) * (1 / LOG2_E)
 
 

@@ -22,8 +22,10 @@ def widening_ptx(packing: str, piece: int, bf16: bool) -> str:
     if packing == "e4m3":
         # Put the exponent and mantissa where the wide type has them, then correct the exponent's bias.
         gap, rebias = (4, 0x7B80) if bf16 else (1, 0x5C00)
-        body = f"shl.b32 b, $1, {8 - 8 * piece}; shr.b32 a, b, {gap}; and.b32 b, b, {0x8000 * both};"
-        body += and_xor("a", "a", 0x7F00 >> gap, "b") + f"mov.b32 b, {0x8000 * both}; mov.b32 c, {rebias * both};"
+        # Past 448 lies only the NaN code. A comparison that holds gives all ones, which is a NaN to add.
+        body = f"shl.b32 b, $1, {8 - 8 * piece}; shr.b32 a, b, {gap}; and.b32 c, a, {(0x7F00 >> gap) * both};"
+        body += and_xor("a", "b", 0x8000, "c") + f"mov.b32 b, {(0x7E00 >> gap) * both}; set.gt.u32.f16x2 b, c, b;"
+        body += f"mov.b32 c, {rebias * both};"
     else:
         # Under this exponent the mantissa counts in ones. The sign bit weighs negative: (base + rest) - (base + sign).
         bits = 4 if packing == "int4" else 8
@@ -37,7 +39,9 @@ def widening_ptx(packing: str, piece: int, bf16: bool) -> str:
     return f"{{ .reg .b32 a, b, c; {body} fma.rn.{'bf16x2' if bf16 else 'f16x2'} $0, a, c, b; }}"
 
 
-def _field(words: tl.tensor, PACKING: tl.constexpr, PIECE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def _field(
+    words: tl.tensor, PACKING: tl.constexpr, PIECE: tl.constexpr, DTYPE: tl.constexpr, HERE: tl.constexpr
+) -> tl.tensor:
     bits = 4 if PACKING == "int4" else 8
     field = ((words << (16 - bits * (PIECE + 1))) >> (16 - bits)).to(tl.int8)
     return (field.to(tl.float8e4nv, bitcast=True) if PACKING == "e4m3" else field).to(tl.float32).to(DTYPE)
@@ -45,9 +49,12 @@ def _field(words: tl.tensor, PACKING: tl.constexpr, PIECE: tl.constexpr, DTYPE: 
 
 @interpreted_as(_field)
 @triton.jit
-def widen(words: tl.tensor, PACKING: tl.constexpr, PIECE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def widen(
+    words: tl.tensor, PACKING: tl.constexpr, PIECE: tl.constexpr, DTYPE: tl.constexpr, HERE: tl.constexpr
+) -> tl.tensor:
+    """Triton moves the conversion to each product that uses it, unless it must be done `HERE`."""
     ptx: tl.constexpr = widening_ptx(PACKING, PIECE, DTYPE.is_bf16())
-    return tl.inline_asm_elementwise(ptx, "=r,r", [words], DTYPE.value, is_pure=True, pack=2)
+    return tl.inline_asm_elementwise(ptx, "=r,r", [words], DTYPE.value, is_pure=not HERE, pack=2)
 
 
 @triton.jit
