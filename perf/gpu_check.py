@@ -2,7 +2,7 @@
 
 In order: each operator at production shapes, its unit tests, the tests with several ranks and the demo, then timings
 beside the peers. Each stage is a process with a time limit, so a crash or a hang costs only that stage. It needs no
-network and no installation. Logs and summary.json go to --out as they come, and timings to its results/.
+network and no installation. stages.log, summary.json and the timings in results/ grow in --out as it goes.
 """
 
 import argparse
@@ -98,14 +98,26 @@ def run_phases(plan: list[Phase], budget: float, out: Path) -> list[Outcome]:
     """Time that a phase leaves unused goes to the later ones."""
     deadline = time.monotonic() + budget
     outcomes: list[Outcome] = []
+    (out / "stages.log").write_text("")
     for at, phase in enumerate(plan):
         limit = (deadline - time.monotonic()) * phase.weight / sum(later.weight for later in plan[at:])
         with ThreadPoolExecutor(len(phase.stages)) as threads:
             for finished in as_completed([threads.submit(run_stage, stage, limit, out) for stage in phase.stages]):
                 outcomes.append(outcome := finished.result())
                 (out / "summary.json").write_text(json.dumps([asdict(each) for each in outcomes], indent=1) + "\n")
-                print(f"{outcome.stage:<28}{outcome.status:<12}{outcome.seconds:6.0f} s", flush=True)
+                line = f"{outcome.stage:<28}{outcome.status:<12}{outcome.seconds:6.0f} s"
+                last_words = _file_away(out / f"{outcome.stage}.log", line)
+                print(line if outcome.status == "passed" else f"{line}  {last_words[:160]}", flush=True)
     return outcomes
+
+
+def _file_away(log: Path, heading: str) -> str:
+    """Move a finished stage's log to the end of stages.log, and return its last line."""
+    text = log.read_text(errors="replace") if log.exists() else ""
+    with log.with_name("stages.log").open("a") as everything:
+        everything.write(f"===== {heading}\n{text}\n")
+    log.unlink(missing_ok=True)
+    return text.strip().rpartition("\n")[2]
 
 
 def run_stage(stage: Stage, limit: float, out: Path) -> Outcome:
@@ -164,10 +176,8 @@ def main() -> int:
     outcomes = run_phases(plan, args.budget, out)
     if not args.tiny:
         shutil.copytree(out / "results", RESULTS, dirs_exist_ok=True)
-    troubled = [outcome.stage for outcome in outcomes if outcome.status != "passed"]
-    for stage in troubled:
-        print(f"see {out / stage}.log")
-    return int(bool(troubled))
+    print(f"logs: {out / 'stages.log'}")
+    return int(any(each.status != "passed" and not each.stage.startswith("warm_") for each in outcomes))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import time
@@ -32,16 +33,17 @@ def test_a_crash_or_a_hang_costs_only_its_stage(tmp_path):
     run_phases(plan, 30, tmp_path)
     summary = {each["stage"]: each["status"] for each in json.loads((tmp_path / "summary.json").read_text())}
     assert summary == {"hang": "timed out", "crash": "failed", "fine": "passed"}
-    assert 0 < float((tmp_path / "fine.log").read_text()) < 27
+    logs = dict(re.findall(r"===== (\w+).*\n(.*)", (tmp_path / "stages.log").read_text()))
+    assert 0 < float(logs["fine"]) < 27
     time.sleep(0.5)
-    assert not is_running(int((tmp_path / "hang.log").read_text()))
+    assert not is_running(int(logs["hang"]))
 
 
 def test_the_whole_script_on_tiny_shapes(tmp_path):
     committed = {file: file.read_bytes() for file in RESULTS.glob("*")}
     command = [sys.executable, "-m", "perf.gpu_check", "--tiny", "--budget", "1500", "--out", tmp_path]
     finished = subprocess.run(command, capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stdout + "".join(log.read_text() for log in tmp_path.glob("*.log"))
+    assert finished.returncode == 0, finished.stdout + (tmp_path / "stages.log").read_text()
     for sweep in SWEEPS:
         rows = json.loads((tmp_path / "results" / f"{sweep}.json").read_text())
         assert any(row["peer"] and row["peer_us"] > 0 for row in rows)
