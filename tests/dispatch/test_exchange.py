@@ -184,7 +184,7 @@ def test_asynchronous_ranks_hear_only_of_their_own_rows(device):
             tokens = tokens._replace(ids=tokens.ids + 3 * nth)
             worker.dispatch(tokens.x, tokens.ids)
             with pytest.raises(TimeoutError, match="no work arrived"):
-                servers[1 - nth].wait_for_work(timeout=0.01)
+                servers[1 - nth].wait_for_work(timeout=0)
             serve(servers[nth])
             assert torch.equal(worker.combine(tokens.weights), expected(tokens, shared_experts=0))
 
@@ -355,6 +355,11 @@ def test_ranks_must_agree(device):
 def test_bad_arguments_are_named(change, message):
     with pytest.raises(ValueError, match=message):
         tap.TokenExchange(LocalRank(1, 2), **{"attention_ranks": [0], "ffn_ranks": [1], **SIZES, **change})
+
+
+def test_a_lone_rank_is_not_a_list_of_ranks():
+    with pytest.raises(TypeError, match="ffn_ranks must be a list of ranks, got 1"):
+        tap.TokenExchange(LocalRank(1, 2), [0], 1, **SIZES)
 
 
 @pytest.mark.gpu

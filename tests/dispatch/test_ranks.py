@@ -117,7 +117,7 @@ def test_a_killed_ffn_rank_is_named(device):
     run_ranks(killed_server, 2, device, may_die=[1])
 
 
-def killed_worker(rank, world, device):
+def killed_worker(rank, world, device, polling):
     with tap.TokenExchange(None, [0, 1], [2], device=device, **SIZES) as exchange:
         if rank == 0:
             exchange.close()  # which makes the exit that follows no fault
@@ -125,11 +125,18 @@ def killed_worker(rank, world, device):
             time.sleep(0.5 * rank)
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(tap.CommunicationError, match="attention rank 1 exited without closing"):
-            exchange.wait_for_work()
+            poll(exchange) if polling else exchange.wait_for_work()
 
 
-def test_an_idle_ffn_rank_notices_a_killed_worker(device):
-    run_ranks(killed_worker, 3, device, may_die=[0, 1])
+def poll(exchange):
+    for _ in range(600):
+        with contextlib.suppress(TimeoutError):
+            exchange.wait_for_work(timeout=0.05)
+
+
+@pytest.mark.parametrize("polling", [False, True])
+def test_an_idle_ffn_rank_notices_a_killed_worker(polling, device):
+    run_ranks(killed_worker, 3, device, polling, may_die=[0, 1])
 
 
 def replays(rank, world, device):

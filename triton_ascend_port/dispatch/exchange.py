@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -214,11 +214,11 @@ class TokenExchange:
         """Block the host until `receive` would not wait, and return True; or until all workers have closed, and False.
 
         It consumes nothing, and idling is no fault. With a `timeout`, it raises `TimeoutError` after that many
-        seconds, and may be called again. A worker that exits without closing is a `CommunicationError`. It
-        synchronises with this rank's earlier calls, so keep it out of graphs.
+        seconds (0 looks once), and may be called again. A worker that exits without closing is a `CommunicationError`.
+        It synchronises with this rank's earlier calls, so keep it out of graphs.
         """
         self._ffn_call("wait_for_work")
-        limit = float("inf") if timeout is None else resolve_timeout(timeout)
+        limit = float("inf") if timeout is None else timeout and resolve_timeout(timeout)
         with self._all_turns():
             backlog = bool(self._backlog.cpu().any())
         return self._lookout.wait(backlog, limit)
@@ -335,9 +335,13 @@ class TokenExchange:
 
 
 def _check_roles(attention_ranks: Sequence[int], ffn_ranks: Sequence[int], world: int) -> tuple[list[int], list[int]]:
+    roles = ("attention_ranks", attention_ranks), ("ffn_ranks", ffn_ranks)
+    for name, ranks in roles:
+        if not isinstance(ranks, Iterable):
+            raise TypeError(f"{name} must be a list of ranks, got {ranks!r}")
     attention, ffn = (
         [check_int(f"each of {name}", rank, 0, world - 1) for rank in (sorted(r) if isinstance(r, set) else r)]
-        for name, r in (("attention_ranks", attention_ranks), ("ffn_ranks", ffn_ranks))
+        for name, r in roles
     )
     if not attention or not ffn or len({*attention, *ffn}) < len(attention) + len(ffn):
         raise ValueError(f"attention_ranks and ffn_ranks must be non-empty and repeat no rank, got {attention}, {ffn}")

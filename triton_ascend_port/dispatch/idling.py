@@ -38,7 +38,7 @@ class Lookout:
         while True:
             waited = time.monotonic() - start
             # Before the flags, so that a worker that closes and then exits is not taken for lost.
-            gone = [each for each in self._watched if waited > _UNHURRIED and _started(each[2]) != each[3]]
+            gone = [each for each in self._watched if waited >= min(_UNHURRIED, limit) and _started(each[2]) != each[3]]
             ready = self.ready.to("cpu", copy=True)
             self._buffer.poll()
             groups = ready.unflatten(0, (-1, self._group))
@@ -50,7 +50,7 @@ class Lookout:
                 if not ready[worker, 0] & CLOSED.value:
                     self._buffer.abandon()
                     raise CommunicationError(f"attention rank {rank} exited without closing its TokenExchange")
-            if waited > limit:
+            if waited >= limit:
                 raise TimeoutError(f"no work arrived in {limit:g} s")
             time.sleep(min(waited / 100, 0.002))  # idling delays the next round by at most a hundredth of itself
 
