@@ -50,6 +50,19 @@ def test_wide_tiles_fit_in_shared_memory(arch, dtype, dim):
     assert launches[0].binary.mma
 
 
+def test_a_window_over_wide_heads_keeps_wgmma_asynchronous():
+    with capture(90) as launches:
+        tap.fused_attention(*(meta(1, 4096, 8, 256) for _ in "qkv"), window=(1023, 0))
+    assert not launches[0].binary.ptxas_warnings
+
+
+def test_a_quantised_latent_cache_is_loaded_ahead():
+    cache = tap.Quantized(meta(1, 64, 1, 512, dtype=torch.int8), meta(1))
+    with capture(90) as launches:
+        tap.fused_attention(meta(1, 1, 16, 512), cache, cache)
+    assert not any(line.startswith("LDG.") for line in key_loop(launches[0].binary))
+
+
 def test_neither_kernels_nor_scratch_grow_with_length():
     q, cache, lens = meta(4, 1, 32, 128), meta(9000, 16, 8, 128), meta(4, dtype=torch.int32)
     v = torch.empty_like(cache)

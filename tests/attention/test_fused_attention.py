@@ -175,6 +175,12 @@ def test_any_number_of_programs_gives_the_right_result_every_time(device, progra
     batch.check(out, causal=True)
 
 
+def test_one_sequence_cut_into_many_parts(device):
+    q, k, v = dense(device, 1, 1, 15000, kv_heads=1, dim=16)
+    with assume(CPU._replace(sm_count=24)):
+        assert_near(tap.fused_attention(q, k, v), q, k, v)
+
+
 def test_more_sequences_than_the_schedule_takes_at_a_time(device):
     kv_lens = [40 if b in (3, 511, 512, 599) else 0 for b in range(600)]
     batch = PagedBatch(device, [2 * (length > 0) for length in kv_lens], kv_lens, heads=1, kv_heads=1, dim=16)

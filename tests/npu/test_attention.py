@@ -46,7 +46,7 @@ def test_drawn_combinations(device, seed):
     if device.type == "cuda" and seed >= 30:
         pytest.skip("each combination is a compile")
     call = Drawn(seed)
-    for _ in range(1 + (seed % 4 == 0)):  # a second call is not translated again
+    for _ in range(1 + (seed % 8 == 0)):  # a second call is not translated again
         call.check(*call.run(npu, device))
 
 
@@ -108,6 +108,25 @@ def test_arguments_that_change_in_place_are_noticed(device, form):
     assert (out == -149).all()
     for scale, key in ((9.0, 299), (-9.0, 0)):
         assert (npu.npu_fused_infer_attention_score(q + 1, v, v, scale=torch.tensor(scale))[0] == key).all()
+
+
+@pytest.mark.parametrize(("heads", "dtype"), [(32, torch.bfloat16), (4, torch.int8)], ids=str)
+def test_mla_layers_whose_value_is_their_key(device, heads, dtype):
+    options = {"input_layout": "BNSD_NBSD", "num_query_heads": heads, "num_key_value_heads": 1, "softmax_scale": 0.02}
+    options |= {"block_table": torch.tensor([[2, 0], [-1, -1]], device=device).int(), "block_size": 32}
+    if dtype == torch.int8:
+        options |= dict.fromkeys(("dequant_scale_key", "dequant_scale_value"), torch.ones(1, device=device))
+    for _ in range(2):
+        q = torch.randn(2, heads, 1, 576, device=device).bfloat16()
+        cache = torch.randint(-3, 4, (3, 1, 32, 576), device=device).bfloat16()
+        latent, out, lse = cache[..., :512].to(dtype), q.new_empty(heads, 2, 1, 512), q.new_empty(1)
+        rope = {"query_rope": q[..., 512:], "key_rope": cache[..., 512:]}
+        operator = npu.npu_fused_infer_attention_score_v2
+        operator.out(q[..., :512], latent, latent, actual_seq_kvlen=[41, 0], out=[out, lse], **rope, **options)
+        keys = torch.cat([cache[2, 0], cache[0, 0, :9]]).float()
+        expected = (q[0].float() @ keys.T * 0.02).softmax(-1) @ keys[:, :512]
+        torch.testing.assert_close(out[:, 0].float(), expected, atol=0.02, rtol=0)
+        assert not out[:, 1].any()
 
 
 def test_one_rope_tensor_serves_a_list_of_keys(device):

@@ -1,19 +1,24 @@
 """`append_kv`: writes new tokens into any cache that attention reads, quantising on the way."""
 
+import functools
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..gemm.quantized import peak_magnitude, round_to_int8
-from ..runtime import launch, message_code, next_power_of_2, raise_reported, report, status_word
-from ..runtime.checks import FLOATS, INDICES, check_tensor, common_device
+from ..runtime import message_code, next_power_of_2, raise_reported, report, status_word
+from ..runtime.checks import FLOATS, INDICES, check_tensor
 from .kernels.arguments import Cache, View
 from .kernels.cache import slot_pointers, word_offsets
 from .options import Quantized, unpack_quantized
+from .script import Layout, Script, layouts_of, stand_in, stand_ins
 from .storage import cache_argument, describe_cache
 
 _BAD_SLOT = message_code("slots[{index}] is {value}, past the end of the cache")
+_INPUTS = ("slots", *(side + part for side in "kv" for part in ("", "_cache", "_cache_scale", "_cache_offset")))
 
 
 def append_kv(
@@ -32,32 +37,42 @@ def append_kv(
     Raises:
         DeviceValueError: a slot is past the end of the cache. That token is skipped.
     """
-    check_tensor("slots", slots, INDICES, ("tokens",))
     if (v is None) != (v_cache is None):
         raise ValueError("v and v_cache must both be given, or both be None")
-    named = [("k", k, k_cache)] if v is None else [("k", k, k_cache), ("v", v, v_cache)]
-    sources, caches, pagings = zip(*(_destination(*each, slots) for each in named), strict=True)
+    (*of_k, k_by_position), (*of_v, v_by_position) = unpack_quantized(k_cache), unpack_quantized(v_cache)
+    if k_by_position or v_by_position:
+        raise ValueError("a slot does not tell a token's position, so a cache's scale cannot be by_position")
+    inputs = [slots, k, *of_k, v, *of_v]
+    _plan(layouts_of(_INPUTS, inputs)).run([*inputs, status_word(slots.device)], slots.device)
+    raise_reported(slots.device)
+
+
+@functools.lru_cache(maxsize=512)
+def _plan(layouts: tuple[Layout | None, ...]) -> Script:
+    inputs = stand_ins(_INPUTS, layouts)
+    slots, k, v, status = inputs[0], inputs[1], inputs[5], stand_in(len(inputs), (1,), (1,), torch.int64)
+    check_tensor("slots", slots, INDICES, ("tokens",))
+    named: list[Any] = [("k", *inputs[1:5]), ("v", *inputs[5:])][: 1 + (v is not None)]
+    sources, caches, pagings = zip(*(_destination(slots, *each) for each in named), strict=True)
     if pagings[0] != pagings[-1]:
         raise ValueError(f"v_cache must have k_cache's pages, page size and heads, {pagings[0]}, got {pagings[-1]}")
     pages, page_size, heads = pagings[0]
-    device, block_heads = slots.device, next_power_of_2(heads)
-    launch(
+    script, block_heads = Script([*inputs, status]), next_power_of_2(heads)
+    script.launch(
         append_kernel,
         (slots.shape[0],),
-        device,
-        *(sources, caches, View(slots, slots.stride()), status_word(device), pages * page_size, page_size),
+        *(sources, caches, View(slots, slots.stride()), status, pages * page_size, page_size),
         HEADS=heads,
         BLOCK_HEADS=block_heads,
         num_warps=4 if block_heads * k.shape[2] <= 4096 else 16,
     )
-    raise_reported(device)
+    return script
 
 
-def _destination(name: str, tokens: Tensor, cache: object, slots: Tensor) -> tuple[View, Cache, tuple[int, ...]]:
-    data, scale, offset, by_position = unpack_quantized(cache)
+def _destination(
+    slots: Tensor, name: str, tokens: Tensor, data: Tensor, scale: Tensor | None, offset: Tensor | None
+) -> tuple[View, Cache, tuple[int, ...]]:
     cache_name = f"{name}_cache"
-    if by_position:
-        raise ValueError(f"a slot does not tell a token's position, so {cache_name}'s scale cannot be by_position")
     stored = describe_cache(cache_name, data, scale, offset, False, 0)
     packing, dim = "none", stored.dim
     if scale is None:
@@ -69,7 +84,6 @@ def _destination(name: str, tokens: Tensor, cache: object, slots: Tensor) -> tup
         raise ValueError(f"{name} has {tokens.shape[0]} tokens, but there are {slots.shape[0]} slots")
     if scale is not None and stored.scales == "slot" and scale.shape[:-2] != stored.slots:
         raise ValueError(f"{cache_name}'s scale must start with {list(stored.slots)}, got {list(scale.shape)}")
-    common_device(slots=slots, **{name: tokens, cache_name: data, "its scale": scale, "its offset": offset})
     paging = (*(1, *stored.slots)[-2:], stored.heads)
     return View(tokens, tokens.stride()), cache_argument(data, stored, packing, dim, scale, offset), paging
 

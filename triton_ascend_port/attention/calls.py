@@ -2,19 +2,18 @@
 
 import functools
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..runtime import Card, describe, raise_reported, status_word
-from ..runtime.checks import check_tensor, common_device
+from ..runtime.checks import check_tensor
 from .kernels.arguments import LengthTables
 from .launches import Listings, write_launches
 from .operands import Operands, Options, Shapes, check, compute_dtype
 from .schedule import AttentionSchedule, Demand, Tables
-from .script import Layout, Script, layout_of, same_start, stand_in
+from .script import Layout, Script, layouts_of, same_start, stand_in, stand_ins
 from .storage import directory_of
 
 LENGTHS = tuple(map(Operands._fields.index, (*LengthTables._fields[:7], "prefix_length")))
@@ -57,13 +56,7 @@ class CallPlan(NamedTuple):
 
 def plan_call(call: FlatCall) -> CallPlan:
     x = call.operands
-    try:
-        layouts = tuple([None if tensor is None else layout_of(tensor) for tensor in x])
-    except AttributeError:
-        for name, tensor in zip(x._fields, x, strict=True):
-            if tensor is not None:
-                check_tensor(name, tensor)
-        raise
+    layouts = layouts_of(x._fields, x)
     shared = same_start(x.k, x.v), same_start(x.prefix_key, x.prefix_value)
     return _plan(layouts, shared, call.options, call.listings, describe(x.q.device))
 
@@ -72,9 +65,7 @@ def plan_call(call: FlatCall) -> CallPlan:
 def _plan(
     layouts: tuple[Layout | None, ...], shared: tuple[bool, bool], options: Options, lists: Listings | None, card: Card
 ) -> CallPlan:
-    given = {name: layout for name, layout in zip(Operands._fields, layouts, strict=True) if layout is not None}
-    common_device(**{name: SimpleNamespace(device=layout[3]) for name, layout in given.items()})  # type: ignore[arg-type]
-    x = Operands._make(layout and stand_in(index, *layout[:3], odd=layout[4]) for index, layout in enumerate(layouts))
+    x = Operands._make(stand_ins(Operands._fields, layouts))
     shapes = check(x, options, lists and (lists.count, lists.longest))
     if 0 in shapes.out_shape:
         return CallPlan(shapes, options.wants_lse, None, None, ())

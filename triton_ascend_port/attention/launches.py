@@ -1,6 +1,5 @@
 """Turns a checked call, given as stand-ins, into a script of launches."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,7 +19,6 @@ from .script import Script, stand_in
 from .storage import BYTES, broadcast_strides, cache_argument, lse_view, packing_of, plain_output, token_view
 
 _TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
-_constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
 
 
 class _Call(NamedTuple):
@@ -59,9 +57,9 @@ def write_launches(
     kv = _keys_and_values(x, shapes, x.k, x.v, x.page_table, main_dim, shared[0], lists)
     lengths = LengthTables(
         *(x.query_starts, x.query_lens, x.query_padding, x.kv_starts, x.kv_lens, x.kv_padding),
-        *(x.kv_capacities, x.prefix_length, _constant(shapes.has_prefix)),
+        *(x.kv_capacities, x.prefix_length, tl.constexpr(shapes.has_prefix)),
     )
-    band = Band(options.band_first, options.band_last, _constant(options.top_left))
+    band = Band(options.band_first, options.band_last, tl.constexpr(options.top_left))
     scoring, group = _scoring(x, options, shapes, main_dim), shapes.heads // shapes.key.heads
     demand = None
     if any(isinstance(member, Tensor) for member in lengths):
@@ -86,7 +84,7 @@ def write_launches(
         _broadcast(x.out_offset, shapes.out_shape[-2:]),
         options.empty_lse,
         options.keyless_lse,
-        _constant(options.keyless_offset),
+        tl.constexpr(options.keyless_offset),
     )
 
     if demand is not None:
@@ -147,9 +145,9 @@ def _keys_and_values(
         tail = k[:, :, :, main_dim // k.shape[4] :] if k.ndim == 5 else k[..., main_dim:]
         rope = cache_argument(tail, shapes.key, "none", shapes.key.dim - main_dim)
     if page_table is not None:
-        pages = Pages(page_table, page_table.stride(-1), k.shape[0], _constant(max(k.shape[1], 1)))
+        pages = Pages(page_table, page_table.stride(-1), k.shape[0], tl.constexpr(max(k.shape[1], 1)))
     same = shared and key.words.strides == value.words.strides and key.format[:5] == value.format[:5]
-    return KeysAndValues(key, value, rope, pages, _constant(same))
+    return KeysAndValues(key, value, rope, pages, tl.constexpr(same))
 
 
 def _scoring(x: Operands, options: Options, shapes: Shapes, main_dim: int) -> Scoring:
@@ -175,9 +173,9 @@ def _scoring(x: Operands, options: Options, shapes: Shapes, main_dim: int) -> Sc
         tree,
         x.mask.shape[0] if x.mask is not None and x.mask.ndim == 1 else None,
         x.probability_scale,
-        _constant(options.mask_hides),
-        _constant(rope),
-        _constant(late),
+        tl.constexpr(options.mask_hides),
+        tl.constexpr(rope),
+        tl.constexpr(late),
     )
 
 
@@ -203,6 +201,9 @@ def _footprint(shapes: Shapes, scoring: Scoring, kv: KeysAndValues, is_prefix: b
         key_bytes=sum(cache.format.BLOCK.value * cache.words.data.element_size() for cache in caches),
         widened_bytes=sum(_width(cache) * operand * (operand // 2) for cache in converted),
         score_bytes=sum(plane.data.element_size() for plane in planes),
+        unaligned=any(
+            plane.strides[3] != 1 or math.gcd(*plane.strides[:3], scoring.extent or 0) % 16 for plane in planes
+        ),
         paged=kv.pages is not None,
         value_is_key=bool(kv.VALUE_IS_KEY),
         plain=bool(scoring.SCALE_LATE) and not planes and scoring.tree is None and not converted and not is_prefix,
@@ -248,17 +249,11 @@ def _launch(
     scratch = None
     if line.cut:
         records = call.script.scratch(line.programs, record_size.fn(tiling.block_m, block_v))
-        scratch = Scratch(
-            records, line.programs, *map(_constant, (tiling.block_m, *plan.merge_tile(tiling.block_m, block_v)))
-        )
-    spec = _spec(
-        *tiling[:2],
-        shapes.heads // shapes.key.heads,
-        _TRITON_DTYPES[shapes.dtype],
-        shapes.value.dim,
-        block_v,
-        is_prefix,
-    )
+        per_head = line.programs // (shapes.key.heads * (1 if is_prefix else shapes.batch))
+        at_a_time = plan.merge_tile(tiling.block_m, block_v, per_head)
+        scratch = Scratch(records, line.programs, *map(tl.constexpr, (tiling.block_m, *at_a_time)))
+    group, dtype = shapes.heads // shapes.key.heads, _TRITON_DTYPES[shapes.dtype]
+    spec = Spec._make(map(tl.constexpr, (*tiling[:2], group, dtype, shapes.value.dim, block_v, is_prefix)))
     call.script.launch(
         attention_kernel,
         (line.programs,),
@@ -273,14 +268,9 @@ def _launch(
     return scratch
 
 
-@functools.cache
-def _spec(*members: object) -> Spec:
-    return Spec(*map(tl.constexpr, members))
-
-
 def _merge(call: _Call, kv: KeysAndValues, output: Output, scratches: Sequence[Scratch | None]) -> None:
     if cut := tuple(scratch for scratch in scratches if scratch is not None):
         programs = max(scratch.programs for scratch in cut)
         chunks = max(scratch.BLOCK_M.value // scratch.ROWS.value for scratch in cut)
-        grid = (programs, chunks, len(cut))
+        grid = (chunks, programs, len(cut))
         call.script.launch(merge_parts_kernel, grid, cut, output, DIM=call.shapes.value.dim, BLOCK_V=_width(kv.value))

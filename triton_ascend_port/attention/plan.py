@@ -18,6 +18,7 @@ class Footprint(NamedTuple):
     key_bytes: int  # key, value and rope as stored
     widened_bytes: int  # and once more as operands, if they are converted
     score_bytes: int  # of mask, bias and per-row scales, for one score
+    unaligned: bool  # some of those are loaded one at a time, each through an address of its own
     paged: bool
     value_is_key: bool
     plain: bool  # the loop does nothing to the scores but mask its edges
@@ -80,6 +81,7 @@ def tiling(rows: int, footprint: Footprint, card: Card) -> Tiling:
         widest = 128 if footprint.plain and asynchronous and footprint.value_width <= 128 else 64
     else:
         widest = 128 if footprint.key_bytes <= 256 else 64
+    widest //= 1 + footprint.unaligned
     resident = 1 if warps == 8 else 2
     budget = card.shared_bytes // resident - 1024
     choices = [(block_n, ahead) for ahead in (2, 1) for block_n in (128, 64, 32, 16) if block_n <= widest]
@@ -115,7 +117,7 @@ def line(sequences: int, rows: int, heads: int, keys: int, span: int, tiles: Til
     return Line(sequences * blocks, blocks, length, section, tiles.programs if cut else count, cut)
 
 
-def merge_tile(block_m: int, block_v: int) -> tuple[int, int]:
+def merge_tile(block_m: int, block_v: int, programs_per_head: int) -> tuple[int, int]:
     """The parts and rows that a merging program takes at a time. Short tiles are the ones cut into many parts."""
-    parts, elements = (8, 512) if block_m < 64 else (4, 2048)
+    parts, elements = (4, 2048) if block_m >= 64 else (8, 512) if programs_per_head < 48 else (32, 512)
     return parts, min(max(elements // block_v, 1), block_m)

@@ -7,6 +7,7 @@ it tells which input it came from, and how far into it the view starts.
 import math
 import operator
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from triton.runtime.jit import JITFunction
 
 from ..runtime import launch
+from ..runtime.checks import check_tensor, common_device
 
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, Any]
 
@@ -23,6 +25,16 @@ _REGION = 1 << 48  # bytes
 def layout_of(tensor: Tensor) -> Layout:
     """All that a script may depend on. An odd offset rules out reading bytes as words."""
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.storage_offset() & 1
+
+
+def layouts_of(names: Sequence[str], tensors: Sequence[Any]) -> tuple[Layout | None, ...]:
+    try:
+        return tuple([None if tensor is None else layout_of(tensor) for tensor in tensors])
+    except AttributeError:
+        for name, tensor in zip(names, tensors, strict=True):
+            if tensor is not None:
+                check_tensor(name, tensor)
+        raise
 
 
 def same_start(a: Tensor | None, b: Tensor | None) -> bool:
@@ -36,6 +48,15 @@ def stand_in(index: int, shape: Sequence[int], strides: Sequence[int], dtype: to
     region = _REGION // dtype.itemsize
     space = torch.empty((index + 1) * region, dtype=dtype, device="meta")
     return space.as_strided(shape, strides, index * region + odd)
+
+
+def stand_ins(names: Sequence[str], layouts: Sequence[Layout | None]) -> list[Any]:
+    """For a script's first inputs, which must be on one device."""
+    placed: dict[str, Any] = {
+        name: SimpleNamespace(device=layout[3]) for name, layout in zip(names, layouts, strict=True) if layout
+    }
+    common_device(**placed)
+    return [layout and stand_in(index, *layout[:3], odd=layout[4]) for index, layout in enumerate(layouts)]
 
 
 class Script:

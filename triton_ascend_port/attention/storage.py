@@ -1,6 +1,5 @@
 """The forms in which keys and values are stored, as attention reads them and `append_kv` writes them."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -134,7 +133,6 @@ def cache_argument(
     )
 
 
-@functools.cache
 def _format(packing: str, dim: int, run: int, scales: str, unit: int) -> Format:
     pieces = {"none": 1, "int4": 4}.get(packing, 2)
     words = dim // pieces

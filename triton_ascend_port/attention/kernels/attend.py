@@ -131,11 +131,14 @@ def _attend(
     if kv.pages is not None:
         faulty |= has_bad_page(kv.pages, source, start, end, status)
     state = start_softmax(kv.value, SPEC.BLOCK_M)
-    stop = end
-    if SPEC.BLOCK_M >= 64:  # Always one step: where the loop may be skipped, ptxas can serialise every `wgmma` in it.
-        stop = tl.maximum(end, start + 1)
-        tl.assume(stop > start)
-    for first in range(start, stop, SPEC.BLOCK_N):
+    steps = tl.cdiv(end - start, SPEC.BLOCK_N)
+    # Always one step: where the loop may be skipped, ptxas serialises every `wgmma` of a tile that is this wide.
+    PADDED: tl.constexpr = SPEC.BLOCK_M >= 64 and SPEC.BLOCK_V >= 256
+    if PADDED:
+        steps = tl.maximum(steps, 1)
+        tl.assume(steps > 0)
+    for step in range(steps):
+        first = start + step * SPEC.BLOCK_N
         slots = find_slots(kv.pages, source, tl.arange(0, SPEC.BLOCK_N) + first, end)
         key_block = load_block(kv.key, source, slots, SPEC.DTYPE, kv.VALUE_IS_KEY)
         scores = score(queries, key_block, kv, scoring, source, slots, batch, SPEC)
@@ -152,6 +155,8 @@ def _attend(
 
     out, lse = end_softmax(state, kv.value, tile.head, SPEC)
     # Rows of padding rode along unmasked.
-    kept = (rows.kind >= KEYLESS) & ~faulty & (start < end)
+    kept = (rows.kind >= KEYLESS) & ~faulty
+    if PADDED:
+        kept &= start < end
     blank = tl.where(faulty, float("nan"), tl.zeros_like(lse))
     return rows, tl.where(kept[:, None], out, blank[:, None]), tl.where(kept, lse, blank - float("inf"))

@@ -71,7 +71,7 @@ def store_part_count(records: tl.tensor, count: tl.tensor, BLOCK_M: tl.constexpr
 
 @triton.jit
 def merge_parts_kernel(scratches: tl.tuple, output: Output, DIM: tl.constexpr, BLOCK_V: tl.constexpr) -> None:
-    """The grid is (programs, row chunks, launches), as large as any of the launches needs."""
+    """The grid is (row chunks, programs, launches), as large as any of the launches needs."""
     for launch in tl.static_range(len(scratches)):
         if tl.program_id(2) == launch:
             _merge(scratches[launch], output, DIM, BLOCK_V)
@@ -80,7 +80,7 @@ def merge_parts_kernel(scratches: tl.tuple, output: Output, DIM: tl.constexpr, B
 @triton.jit
 def _merge(scratch: Scratch, output: Output, DIM: tl.constexpr, BLOCK_V: tl.constexpr) -> None:
     M: tl.constexpr = scratch.BLOCK_M
-    program, first_row = tl.program_id(0), tl.program_id(1) * scratch.ROWS
+    program, first_row = tl.program_id(1), tl.program_id(0) * scratch.ROWS
     if (program < scratch.programs) & (first_row < M):
         _, _, members, counted = _record(scratch.records, program, M, BLOCK_V)
         count = _load_integers(counted)
