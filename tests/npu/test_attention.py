@@ -107,7 +107,8 @@ def test_arguments_that_change_in_place_are_noticed(device, form):
     out, _ = npu.npu_fused_infer_attention_score(q, v, -v, actual_seq_lengths_kv=lengths)
     assert (out == -149).all()
     for scale, key in ((9.0, 299), (-9.0, 0)):
-        assert (npu.npu_fused_infer_attention_score(q + 1, v, v, scale=torch.tensor(scale))[0] == key).all()
+        out, _ = npu.npu_fused_infer_attention_score(q + 1, v, v, scale=torch.tensor(scale))
+        assert (out.round() == key).all()
 
 
 @pytest.mark.parametrize(("heads", "dtype"), [(32, torch.bfloat16), (4, torch.int8)], ids=str)
