@@ -22,7 +22,11 @@ def plain(me, hcom):
     assert_equal(scattered, 2 * partial[me.rank])
     out, gathered = torch_npu.npu_all_gather_base_mm(x[me.rank], w, hcom, 2, bias=bias)
     assert_equal((out, gathered), (partial.flatten(0, 1), rows))
-    assert torch_npu.npu_all_gather_base_mm(x[me.rank] + 1, w, hcom, 2, gather_output=False)[1].shape == (0,)
+    rest = {"x2": w, "hcom": hcom, "world_size": 2, "bias": bias, "gather_output": False}
+    for name in ("x1", "self"):
+        assert_equal(torch_npu.npu_all_gather_base_mm(**{name: x[me.rank]}, **rest), (out, out.new_empty(0)))
+    with pytest.raises(TypeError, match="multiple values for keyword argument 'x1'"):
+        torch_npu.npu_all_gather_base_mm(self=rows, x1=rows, **rest)
 
     expected = reference.add_rms_norm(2 * partial, x3, gamma, 0.1)
     assert_normed(torch_npu.npu_mm_all_reduce_add_rms_norm(rows, w, x3, gamma, hcom, bias=bias, epsilon=0.1), expected)

@@ -3,9 +3,11 @@
 Each translates its arguments inside a `Collective` of its own, so that a call which it refuses is counted.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -31,7 +33,19 @@ _INPUTS = (*HALF_FLOATS, torch.int8)
 _PACKED = (torch.int64, torch.uint64)
 _NARROW = (torch.int8, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2)
 
+Result = TypeVar("Result")
 
+
+def _self_is_x1(function: Callable[..., Result]) -> Callable[..., Result]:
+    @functools.wraps(function)
+    def renamed(*args: Any, **options: Any) -> Result:
+        alias = {"x1": options.pop("self")} if "self" in options else {}
+        return function(*args, **alias, **options)
+
+    return renamed
+
+
+@_self_is_x1
 def npu_all_gather_base_mm(
     x1: torch.Tensor,
     x2: torch.Tensor,
@@ -51,6 +65,7 @@ def npu_all_gather_base_mm(
 
     int8 takes `x1_scale`, fp32 `[m, 1]`, and `x2_scale` `[1, N]`, fp32 or packed. Its output is fp16 for a packed
     scale, and otherwise `output_dtype`, by default bf16. Without `gather_output`, the second result has shape `[0]`.
+    `x1` may also be passed as `self`, its name in torch_npu's schema.
     """
     with Collective(resolve_group(hcom, "hcom")) as call:
         require("gather_index", gather_index, 0)
