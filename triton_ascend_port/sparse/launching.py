@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..runtime import Card, launch, round_up
+from ..runtime.steps import Run, at_once
 from .mma import sparse_mma
 from .output import Output
 from .packing import STEP
@@ -27,14 +28,15 @@ def launch_plan(
     w_scale: torch.Tensor | None,
     bias: torch.Tensor | None,
     offset: torch.Tensor | None,
+    run: Run = at_once,
 ) -> None:
     device, (m, k), n = x.device, x.shape, out.shape[1]
-    x, x_stride = _aligned_rows(x, _ALIGNMENT[plan.kernel])
+    x, x_stride = _aligned_rows(x, _ALIGNMENT[plan.kernel], run)
     vectors = *_vector(x_scale, m), *_vector(w_scale, n), *_vector(bias, n), *_vector(offset, n)
     output = Output._make((out, *out.stride(), *vectors))
     tiles = plan.tiles(m, n)
     if plan.kernel == "portable":
-        launch(sparse_portable, (tiles,), device, x, x_stride, packed, output, m, n, k, plan.tokens, plan.rows)
+        run(launch, sparse_portable, (tiles,), device, x, x_stride, packed, output, m, n, k, plan.tokens, plan.rows)
         return
 
     workspace = None
@@ -46,23 +48,25 @@ def launch_plan(
         constants = plan.tokens, plan.rows, plan.k_warps, "evict_first" if m <= plan.tokens else "", early
         arguments: tuple = x, x_stride, packed, output, m, n, k, *sharing, *constants
         registers = min(255, 2048 // resident_warps(plan))
-        launch(sparse_mma, (items,), device, *arguments, num_warps=plan.warps, maxnreg=registers, launch_pdl=early)
+        run(launch, sparse_mma, (items,), device, *arguments, num_warps=plan.warps, maxnreg=registers, launch_pdl=early)
     else:
         boxes = TensorDescriptor(x, [m, k], [x_stride, 1], [plan.tokens, STEP.value], _SWIZZLED)
         arguments = boxes, packed, output, m, n, packed.shape[1], *sharing, items, plan.rows, plan.tokens, plan.stages
         programs = min(items, card.sm_count) if workspace is None else items
-        launch(sparse_wgmma, (programs,), device, *arguments, num_warps=plan.warps, launch_pdl=True)
+        run(launch, sparse_wgmma, (programs,), device, *arguments, num_warps=plan.warps, launch_pdl=True)
 
 
 def _vector(vector: torch.Tensor | None, size: int) -> tuple[torch.Tensor | None, int]:
     return vector, 0 if vector is None or vector.numel() < size else vector.stride(0)
 
 
-def _aligned_rows(x: torch.Tensor, alignment: int) -> tuple[torch.Tensor, int]:
+def _aligned_rows(x: torch.Tensor, alignment: int, run: Run) -> tuple[torch.Tensor, int]:
     """`x` and its row stride, or a copy if its rows are not contiguous, distinct and aligned."""
     (m, k), (row_stride, column_stride) = x.shape, x.stride()
     if m == 1:
         row_stride = round_up(k, 16)
     if column_stride == 1 and row_stride >= k and (row_stride | x.data_ptr()) % alignment == 0:
         return x, row_stride
-    return x.new_empty(m, round_up(k, 16))[:, :k].copy_(x), round_up(k, 16)
+    aligned = x.new_empty(m, round_up(k, 16))[:, :k]
+    run(aligned.copy_, x)
+    return aligned, round_up(k, 16)

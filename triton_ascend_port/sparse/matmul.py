@@ -6,6 +6,7 @@ import torch
 
 from ..runtime import describe
 from ..runtime.checks import FLOATS, check_dtype, check_tensor, common_device
+from ..runtime.steps import Run, at_once
 from .launching import launch_plan
 from .plan import plan_matmul
 from .self_check import usable_kernels
@@ -73,6 +74,7 @@ def sparse_matmul_into(
     w_scale: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     offset: torch.Tensor | None = None,
+    run: Run = at_once,
 ) -> None:
     """The flat entry point, for callers that have checked their arguments. Every tensor may have any strides.
 
@@ -86,7 +88,7 @@ def sparse_matmul_into(
         device = x.device
         card = describe(device)
         plan = plan_matmul(m, out.shape[1], k, card, usable_kernels(device))
-        launch_plan(plan, card, x, packed, out, x_scale, w_scale, bias, offset)
+        launch_plan(plan, card, x, packed, out, x_scale, w_scale, bias, offset, run)
 
 
 def flat_scale(name: str, scale: torch.Tensor | None, shape: tuple[int, ...]) -> torch.Tensor | None:
