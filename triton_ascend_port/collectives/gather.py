@@ -18,7 +18,7 @@ from ..sparse import SparseWeight
 from ..symmetric import Collective, Group
 from .blocks import COPY_OPTIONS, COPY_WARPS, Block, block_of, cut, fold
 from .gather_kernel import Gathered, gather_kernel
-from .operands import Mode, Operands, Weight, check_operands, multiply
+from .operands import Mode, Operands, Weight, check_operands, prepare_products
 from .overlap import Overlap
 from .stream import Stream
 from .stream_plan import DTYPES, TILE_ROWS, Shards, Streaming, StreamPlan, StreamRound, only_slots, plan_stream
@@ -139,10 +139,11 @@ def all_gather_matmul(
         elif mode == "fused" and call.world > 1 and m >= _OVERLAP_ROWS:
             _multiply_by_source(call, plan, operands, out, gathered, streaming)
         else:
+            products = [] if mode == "communication" else [(operands._replace(x=rows, x_scale=scales), out)]
+            matmuls = prepare_products(products, call.counters())
             if mode != "compute":
                 _copy(call, plan, operands.x, operands.x_scale, gathered, streaming)
-            if mode != "communication":
-                multiply(operands._replace(x=rows, x_scale=scales), out, call.counters())
+            matmuls.finish()
     batch = (call.world * x.shape[0], *x.shape[1:-1])
     out = out if x.ndim == 2 else out.view(*batch, out.shape[1])
     return (out, rows.view(*batch, k)) if return_gathered else out
@@ -240,20 +241,22 @@ def _multiply_by_source(
         # A launch ends when all senders have filled its slots, and a peer's later senders may be waiting for this rank.
         edges = [0, world]
     launches = [(each, range(*slots)) for each in plan.rounds for slots in itertools.pairwise(edges)]
-    ready = [(operands, out[call.rank * m :][:m])]
+    products = [[(operands, out[call.rank * m :][:m])]]
+    for each, slots in launches:
+        starts = sorted((call.rank - slot) % world * m + each.first for slot in slots if slot)
+        runs = _runs(starts, each.rows // world)
+        products.append([(landed.narrow(rows), out[rows.start : rows.stop]) for rows in runs])
+    last = prepare_products(products.pop())
     with Overlap(call, out.device, share=8) as overlap:
+        with overlap.sharing():
+            matmuls = [prepare_products(ready) for ready in products]
         for number, (each, slots) in enumerate(launches):
             with overlap.communicating(after_matmuls=number == 0):
                 part = plan._replace(rounds=(only_slots(each, slots),))
                 _copy(call, part, operands.x, operands.x_scale, gathered, streaming, overlap.programs)
-            with overlap.multiplying(alone=False):
-                for some, target in ready:
-                    multiply(some, target)
+            matmuls[number].finish()
             overlap.join()
-            starts = sorted((call.rank - slot) % world * m + each.first for slot in slots if slot)
-            ready = [(landed.narrow(rows), out[rows.start : rows.stop]) for rows in _runs(starts, each.rows // world)]
-    for some, target in ready:
-        multiply(some, target)
+    last.finish()
 
 
 def _runs(starts: list[int], length: int) -> list[range]:

@@ -10,6 +10,7 @@ from ..gemm.operands import as_matrix, as_vector
 from ..gemm.product import matmul
 from ..gemm.weights import QuantizedWeight
 from ..runtime.checks import FLOATS, HALF_FLOATS, check_dtype, check_tensor, common_device
+from ..runtime.steps import Run, Steps, at_once
 from ..sparse import SparseWeight
 from ..sparse.matmul import MAX_K, flat_scale, sparse_matmul_into
 from .summing import as_finish, sum_stack
@@ -89,17 +90,25 @@ def as_rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.ndim == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def multiply(operands: Operands, out: torch.Tensor, counters: torch.Tensor | None = None) -> None:
+def multiply(operands: Operands, out: torch.Tensor, counters: torch.Tensor | None = None, run: Run = at_once) -> None:
     """This rank's product, into `out` `[M, N]` with contiguous rows. `counters` is `Collective.counters()`."""
     x, weight, bias, x_scale, w_scale, addend, _ = operands
     if not isinstance(weight, SparseWeight):
-        matmul(x, weight, operands.epilogue(), out, counters)
+        matmul(x, weight, operands.epilogue(), out, counters, run)
         return
-    biases = (None, bias) if bias is not None and bias.dtype == torch.int32 else (bias, None)
+    float_bias, offset = (None, bias) if bias is not None and bias.dtype == torch.int32 else (bias, None)
     product = out if addend is None else torch.empty_like(out)
-    sparse_matmul_into(product, x, weight.packed, x_scale, w_scale, *biases)
+    sparse_matmul_into(product, x, weight.packed, x_scale, w_scale, float_bias, offset, run)
     if addend is not None:
-        sum_stack(product[None], as_finish(out, addend))
+        run(sum_stack, product[None], as_finish(out, addend))
+
+
+def prepare_products(products: list[tuple[Operands, torch.Tensor]], counters: torch.Tensor | None = None) -> Steps:
+    """`multiply` for later, with all its memory taken now: running out after a round has begun faults the window."""
+    steps = Steps()
+    for operands, out in products:
+        multiply(operands, out, counters, steps)
+    return steps
 
 
 def _check_weight(weight: object, x_dtype: torch.dtype) -> torch.Tensor:

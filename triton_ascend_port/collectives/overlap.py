@@ -32,11 +32,9 @@ class Overlap:
     def __exit__(self, *_: object) -> None:
         self.join()
 
-    def multiplying(self, *, alone: bool) -> contextlib.AbstractContextManager[None]:
-        """Plans the block's matmuls to leave the communication its SMs, unless they run `alone`."""
-        return assume(
-            self._card if alone else self._card._replace(sm_count=max(1, self._card.sm_count - self.programs))
-        )
+    def sharing(self) -> contextlib.AbstractContextManager[None]:
+        """Plans the block's matmuls to leave the communication its SMs."""
+        return assume(self._card._replace(sm_count=max(1, self._card.sm_count - self.programs)))
 
     @contextlib.contextmanager
     def communicating(self, *, after_matmuls: bool) -> Iterator[None]:

@@ -6,10 +6,11 @@ from ..gemm.operands import as_matrix
 from ..gemm.plan import TilePlan
 from ..gemm.product import as_boxes, as_product, plan_product
 from ..runtime import describe, launch
+from ..runtime.steps import Steps
 from ..sparse import SparseWeight
 from ..symmetric import Call, Collective
 from .blocks import COPY_OPTIONS
-from .operands import Operands, multiply
+from .operands import Operands, multiply, prepare_products
 from .overlap import Overlap
 from .reduce_kernel import reduce_kernel
 from .reduce_plan import SCATTER, Problem, ReducePlan, Reduction, Schedule, plan_reduction
@@ -79,13 +80,18 @@ def _reduce_in_slices(
 ) -> None:
     """Multiply each slice of rows while the one before travels."""
     shards = call.world if plan.stages.ROUTE.value == SCATTER else 1
+
+    def prepare(rows: range) -> Steps:
+        return prepare_products([(operands.narrow(rows, shards), partial[shards * rows.start : shards * rows.stop])])
+
+    prepare(plan.slices[0].rows).finish()  # the GPU has work while the host prepares the rest
     with Overlap(call, partial.device, share=4) as overlap:
-        for each in plan.slices:
-            start, stop = each.rows.start, each.rows.stop
-            with overlap.multiplying(alone=start == 0):
-                multiply(operands.narrow(each.rows, shards), partial[shards * start : shards * stop])
-            # The kernel looks for the slice's first row at `start`.
-            source = partial[(shards - 1) * start :]
+        with overlap.sharing():
+            matmuls = [Steps(), *(prepare(each.rows) for each in plan.slices[1:])]
+        for each, matmul in zip(plan.slices, matmuls, strict=True):
+            matmul.finish()
+            # The kernel looks for the slice's first row at `rows.start`.
+            source = partial[(shards - 1) * each.rows.start :]
             grid = (
                 min(each.items, describe(partial.device).sm_count if each is plan.slices[-1] else overlap.programs),
             )

@@ -11,6 +11,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..runtime import Card, cdiv, describe, launch
+from ..runtime.steps import Run, at_once
 from .decoders import Decoder
 from .epilogue import Epilogue, finish_tile
 from .loop import multiply_tile
@@ -74,7 +75,12 @@ def as_boxes(product: Product, plan: TilePlan, rows: int, layers: int = 1, layer
 
 
 def matmul(
-    x: torch.Tensor, weight: DenseWeight, epilogue: Epilogue, out: torch.Tensor, arrivals: torch.Tensor | None = None
+    x: torch.Tensor,
+    weight: DenseWeight,
+    epilogue: Epilogue,
+    out: torch.Tensor,
+    arrivals: torch.Tensor | None = None,
+    run: Run = at_once,
 ) -> None:
     """`out = epilogue(x @ weight.T)` on plain 2-D tensors, with the bits that the fused collectives compute."""
     m, n = out.shape
@@ -82,7 +88,8 @@ def matmul(
     tiles = cdiv(m, plan.block_m) * cdiv(n, plan.block_n)
     product = as_product(as_matrix(x), weight, epilogue, plan, tiles, arrivals)
     arguments = product, *as_boxes(product, plan, m), as_matrix(out), m, plan.tiles
-    launch(_matmul_kernel, (tiles * plan.splits,), x.device, *arguments, num_warps=plan.warps, num_stages=plan.stages)
+    grid = (tiles * plan.splits,)
+    run(launch, _matmul_kernel, grid, x.device, *arguments, num_warps=plan.warps, num_stages=plan.stages)
 
 
 @triton.jit
