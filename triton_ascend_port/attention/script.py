@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.runtime.jit import JITFunction
+from triton import JITFunction
 
 from ..runtime import launch
 from ..runtime.checks import check_tensor, common_device
