@@ -152,7 +152,7 @@ def wait_credited(
     AWAITED: tl.constexpr,
 ) -> tl.tensor:
     """`wait_all` for a block of tallies to reach their totals."""
-    # A turn of the bounded spin is several round trips to memory. Most waits are short, so the first polls take one.
+    # `_late_sender` takes two round trips to memory, to name the right rank. Most waits are short, and polls take one.
     arrived, polls = tl.full((), False, tl.int1), _quick_polls()
     while ~arrived & (polls > 0):
         arrived, polls = credited(now, tallies, totals, mask), polls - 1
