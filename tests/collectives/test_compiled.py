@@ -1,6 +1,7 @@
 """What a GPU would get at Llama-3 70B's shapes on eight ranks."""
 
 import re
+from collections import Counter
 
 import pytest
 import torch
@@ -27,6 +28,8 @@ def int4(offset):
 
 CALLS = {
     "gather": lambda g, m: tap.all_gather_matmul(meta(m // 8, N), meta(2 * K, N), g),
+    "qkv": lambda g, m: tap.all_gather_matmul(meta(m // 8, N), meta(1280, N), g),
+    "int4 gather": lambda g, m: tap.all_gather_matmul(meta(m // 8, K), int4(True), g),
     "ring": lambda g, m: tap.all_gather_matmul(
         meta(m // 8, N, dtype=INT8),
         meta(1280, N, dtype=INT8),
@@ -70,6 +73,7 @@ def assert_sends_well(binary):
     [
         *((name, m) for name in ("gather", "reduce", "norm") for m in (8, 64, 4096)),
         *(("ring", 64), ("ring", 4096), ("scatter", 4096), ("int8 wire", 4096), ("int4", 16), ("int4", 4096)),
+        *(("int4", 32), ("int4 gather", 16), ("int4 gather", 32), ("qkv", 4096)),
     ],
 )
 def test_waits_leave_the_loop_pipelined(name, m):
@@ -95,11 +99,17 @@ def test_copies_are_wide_and_do_not_spill(name, m):
     assert_sends_well(binary)
 
 
-def test_int4_decodes_in_registers_with_few_instructions():
-    loop = next(loop for loop in launched("int4", 16)[0].binary.loops if any("GMMA" in line for line in loop))
-    assert not any(line.startswith("I2F") for line in loop)
-    assert sum(line.startswith("STS") for line in loop) <= 2  # only the scales change layout
-    assert len(loop) < 6 * 128  # a thread decodes 128 weights in a step
+@pytest.mark.parametrize("m", [16, 32])
+def test_int4_loads_wide_and_decodes_in_registers_with_few_instructions(m):
+    binary = launched("int4", m)[0].binary
+    loop = next(loop for loop in binary.loops if any("GMMA" in line for line in loop))
+    opcodes = Counter(line.split()[0] for line in loop)
+    assert {name for name in opcodes if name.startswith(("LDGSTS", "I2F"))} == {"LDGSTS.E.BYPASS.128"}
+    assert opcodes["LDSM.16.M88.4"] == 4  # all of a thread's 128 weights in a step
+    assert sum(line.startswith("STS") for line in loop) <= m // 4 + 2  # only x and the scales change layout
+    assert len(loop) < 3.25 * 128 + 4 * m
+    layout = re.search(r"memdesc<\d+x64x64xi16, (#\w+)", binary.ttgir)[1]
+    assert re.search(rf"{layout} = .*vec = 8, perPhase = 1, maxPhase = 8", binary.ttgir)  # no bank conflicts
 
 
 @pytest.mark.parametrize(

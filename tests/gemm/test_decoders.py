@@ -9,8 +9,8 @@ import triton_ascend_port as tap
 from tests.gemm.half_precision import INSTRUCTIONS_ADDED
 from tests.sparse.ptx_model import modelled
 from tests.sparse.ptx_model.warp import INSTRUCTIONS
-from triton_ascend_port.gemm.decoders import decode, load_factors
-from triton_ascend_port.gemm.operands import as_matrix, load_tile, span, store_tile
+from triton_ascend_port.gemm.decoders import decode, load_factors, word_order
+from triton_ascend_port.gemm.operands import Span, as_matrix, load_tile, span, store_tile
 from triton_ascend_port.reference import collectives as reference
 from triton_ascend_port.runtime import CARDS, launch
 
@@ -33,10 +33,13 @@ def decode_kernel(codes, decoder, out, ROWS: tl.constexpr, BYTES: tl.constexpr, 
     if decoder.offset is not None:
         offset = load_factors(decoder.offset, channels, 0, K, decoder.GROUP, K)
     tile = load_tile(codes, span(0, ROWS, ROWS), span(0, BYTES, BYTES))
-    store_tile(out, channels, span(0, K, K), decode(tile, decoder, scale, offset, out.data.dtype.element_ty))
+    columns = span(0, K, K)
+    if tile.dtype.is_int16():
+        columns = Span(tl.reshape(word_order(columns.at[None, :]), (K,)), columns.inside)
+    store_tile(out, channels, columns, decode(tile, decoder, scale, offset, out.data.dtype.element_ty))
 
 
-def decoded(format, dtype, has_offset, **model):
+def decoded(format, dtype, has_offset, words=False, **model):
     """What the PTX gives and what it should, for a weight with every byte at every place in a word."""
     rows, count = {"int4": (N, K // 2), "int4_n": (N // 2, K)}.get(format, (N, K))
     codes = torch.stack([torch.randperm(rows * count // 4) for _ in range(4)], 1).to(torch.uint8).view(rows, count)
@@ -49,7 +52,8 @@ def decoded(format, dtype, has_offset, **model):
         data = values = codes.view({"int8": torch.int8, "e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}[format])
     scale, offset = torch.randn(N, 2).to(dtype), torch.randn(N, 2).to(dtype) if has_offset else None
     weight, out = tap.QuantizedWeight(data, scale, offset, group_size=32, format=format), torch.empty(N, K, dtype=dtype)
-    arguments = as_matrix(weight.codes), weight.decoder(CARDS[90]), as_matrix(out), rows, count, N, K
+    stored = weight.words if words else weight.codes
+    arguments = as_matrix(stored), weight.decoder(CARDS[90]), as_matrix(out), *stored.shape, N, K
     with modelled(**model):
         launch(decode_kernel, (1,), out.device, *arguments, num_warps=1)
     return out, reference.dequantize(values.float(), scale, offset, 32, dtype)
@@ -66,6 +70,11 @@ def decoded(format, dtype, has_offset, **model):
 )
 def test_every_code_decodes_exactly(format, dtype, has_offset):
     torch.testing.assert_close(*decoded(format, dtype, has_offset), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("dtype", "has_offset"), [(BF16, False), (FP16, False), (BF16, True)], ids=str)
+def test_every_word_of_int4_decodes_exactly(dtype, has_offset):
+    torch.testing.assert_close(*decoded("int4", dtype, has_offset, words=True), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("format", "right", "wrong"), [("int4", "0x6A", "0xEA"), ("int8", "0x4140", "0x4041")])

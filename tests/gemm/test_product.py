@@ -87,6 +87,21 @@ def test_integer_weights_round_once(format, factors, group_size, has_offset, dty
 
 
 @pytest.mark.parametrize(
+    ("m", "k", "group_size", "has_offset", "dtype"),
+    [(1, 8, 0, False, BF16), (32, 296, 64, False, FP16), (16, 1032, 128, True, BF16), (5, 1024, 128, False, BF16)],
+    ids=str,
+)
+def test_int4_words_meet_the_right_columns_of_few_rows(m, k, group_size, has_offset, dtype, device):
+    values, x = torch.randint(-8, 8, (24, k)).to(device, torch.int8), torch.randint(-3, 4, (m, k)).to(device, dtype)
+    scale = torch.randint(1, 5, (24, -(-k // (group_size or k)))).to(device, dtype)
+    offset = 2 - scale if has_offset else None
+    weight = tap.QuantizedWeight(tap.pack_int4(values), scale, offset, group_size=group_size)
+    assert weight.codes_for(m, dtype) is weight.words
+    exact = x.double() @ reference.dequantize(values, scale, offset, group_size, dtype).double().T
+    assert_equal(product(x, weight), exact.to(dtype))
+
+
+@pytest.mark.parametrize(
     ("stored", "dtype", "tabled"),
     [
         (torch.float8_e4m3fn, BF16, False),
@@ -147,6 +162,14 @@ INT8, ONE = torch.zeros(4, 64, dtype=torch.int8), torch.ones(1)
 def test_refusals(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize(("m", "n", "block_n"), [(4096, 1280, 128), (3072, 1280, 256), (4096, 7168, 256)])
+def test_tiles_narrow_only_where_the_last_wave_would_be_thin(m, n, block_n):
+    plan = plan_tiles(CARDS[90], m, n, 8192, 2, fill_waves=True)
+    tiles = m // plan.block_m * n // plan.block_n
+    assert (plan.block_n, plan.block_k, plan.splits, plan.residents) == (block_n, 64, 1, 1)
+    assert tiles / (132 * math.ceil(tiles / 132)) > 0.8
 
 
 def test_fused_and_serial_plans_split_k_alike():

@@ -10,7 +10,7 @@ from .operands import Matrix, Span, load_tile
 
 
 class Decoder(NamedTuple):
-    """How to read a weight whose `Matrix` holds uint8 codes."""
+    """How to read a weight whose `Matrix` holds uint8 codes, or int16 words of four int4 along K."""
 
     scale: Matrix  # [N, groups]
     offset: Matrix | None
@@ -34,7 +34,7 @@ def load_factors(
 
 @triton.jit
 def decode(codes: tl.tensor, decoder: Decoder, scale: tl.tensor, offset: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """A tile of codes as `[N, K]` weights. `scale` and `offset` come from `load_factors`."""
+    """A tile of codes as `[N, K]` weights, in `word_order` if it is words. The factors come from `load_factors`."""
     # Every value is exact in DTYPE, so a product in DTYPE rounds as one in fp32 does, and takes two at a time.
     WORK: tl.constexpr = DTYPE if offset is None and scale.dtype == DTYPE else tl.float32
     values = _values(codes, decoder, WORK)
@@ -45,9 +45,20 @@ def decode(codes: tl.tensor, decoder: Decoder, scale: tl.tensor, offset: tl.tens
 
 
 @triton.jit
+def word_order(x: tl.tensor) -> tl.tensor:
+    """`[M, K]` with each 32 columns in the order 0, 4, ..., 28, 1, 5, ..., in which words of int4 decode.
+
+    No column leaves its group of scales.
+    """
+    return tl.reshape(tl.permute(tl.reshape(x, (x.shape[0], x.shape[1] // 32, 8, 4)), (0, 1, 3, 2)), x.shape)
+
+
+@triton.jit
 def _values(codes: tl.tensor, decoder: Decoder, DTYPE: tl.constexpr) -> tl.tensor:
     if decoder.FORMAT == "int8":
         return _from_int8(codes, DTYPE)
+    elif codes.dtype.is_int16():
+        return _from_int4_words(codes, DTYPE)
     elif decoder.FORMAT == "int4":
         return _from_int4(codes, DTYPE)
     elif decoder.FORMAT == "int4_n":
@@ -83,10 +94,29 @@ def _from_int4(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         low = _splice(wide, 0x0F, 0x4B000008).to(DTYPE, bitcast=True) - (2.0**23 + 8)
         high = _splice(wide, 0xF0, 0x49000080).to(DTYPE, bitcast=True) - (2.0**19 + 8)
         return tl.interleave(low, high)
-    elif DTYPE.is_bf16():
-        return _halves(_splice(wide * 0x1001, 0xF000F, 0x43084308), DTYPE) - (128.0 + 8)
     else:
-        return _halves(_splice(wide * 0x1001, 0xF000F, 0x64086408), DTYPE) - (1024.0 + 8)
+        return _low_nibbles(wide * 0x1001, DTYPE)
+
+
+@triton.jit
+def _from_int4_words(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """int16 `[N, K / 4]` as `[N, K]` in `word_order`: the same nibble of two neighbours makes a pair of floats."""
+    N: tl.constexpr = words.shape[0]
+    pairs = _pack(*tl.split(tl.reshape(words, (N, words.shape[1] // 2, 2))))
+    nibbles = tl.join(tl.join(pairs, pairs >> 8), tl.join(pairs >> 4, pairs >> 12))
+    nibbles = tl.permute(tl.reshape(nibbles, (N, words.shape[1] // 8, 4, 4)), (0, 1, 3, 2))
+    return _low_nibbles(tl.reshape(nibbles, (N, 2 * words.shape[1])), tl.float16 if DTYPE.is_fp32() else DTYPE).to(
+        DTYPE
+    )
+
+
+@triton.jit
+def _low_nibbles(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The int4 at the bottom of each half of int32 `[..., n]`, as 16-bit floats `[..., 2n]`."""
+    if DTYPE.is_bf16():
+        return _halves(_splice(words, 0xF000F, 0x43084308), DTYPE) - (128.0 + 8)
+    else:
+        return _halves(_splice(words, 0xF000F, 0x64086408), DTYPE) - (1024.0 + 8)
 
 
 @interpreted_as(lambda words, mask, bits: words & mask ^ bits)
@@ -109,6 +139,13 @@ def _halves(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """int32 `[..., n]` as the 16-bit floats `[..., 2n]` that its registers already hold."""
     low, high = _unpack(words)
     return tl.interleave(low, high).to(DTYPE, bitcast=True)
+
+
+@interpreted_as(lambda low, high: low.to(tl.int32) & 0xFFFF | high.to(tl.int32) << 16)
+@triton.jit
+def _pack(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """The reverse of `_unpack`, and as free."""
+    return tl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [low, high], tl.int32, True, 1)
 
 
 @interpreted_as(lambda words: (words.to(tl.int16), (words >> 16).to(tl.int16)))

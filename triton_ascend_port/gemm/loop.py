@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from .decoders import Decoder, decode, load_factors
+from .decoders import Decoder, decode, load_factors, word_order
 from .operands import Corner, Matrix, Span
 
 
@@ -35,7 +35,9 @@ def multiply_tile(
     the tensor descriptors `x_box` and `w_box`, TMA loads both operands from `corner`.
     """
     DTYPE: tl.constexpr = x.data.dtype.element_ty
-    PACKED: tl.constexpr = 2 if TILES.DECODED and decoder.FORMAT == "int4" else 1
+    PACKED: tl.constexpr = (
+        w.data.dtype.element_ty.primitive_bitwidth // 4 if TILES.DECODED and decoder.FORMAT == "int4" else 1
+    )
     if not TILES.DECODED:
         w_rows = cols
     else:
@@ -62,14 +64,18 @@ def multiply_tile(
             w_tile = w_box.load([corner.col, k])
         if TILES.DECODED:
             w_tile = decode(w_tile, decoder, scale, offset, DTYPE)
-            if decoder.GROUP != 0:  # a step ahead, because loads this narrow are not pipelined
-                scale = load_factors(decoder.scale, cols, k + TILES.K, k_end, decoder.GROUP, TILES.K)
-                if decoder.offset is not None:
-                    offset = load_factors(decoder.offset, cols, k + TILES.K, k_end, decoder.GROUP, TILES.K)
+        if PACKED == 4:
+            x_tile = word_order(x_tile)
         if TILES.TRANSPOSED:
             acc = tl.dot(w_tile, x_tile.T, acc, out_dtype=acc.dtype)
         else:
             acc = tl.dot(x_tile, w_tile.T, acc, out_dtype=acc.dtype)
+        if TILES.DECODED:
+            # A step ahead, because loads this narrow are not pipelined; and past the fence that a reordered x needs.
+            if decoder.GROUP != 0:
+                scale = load_factors(decoder.scale, cols, k + TILES.K, k_end, decoder.GROUP, TILES.K)
+                if decoder.offset is not None:
+                    offset = load_factors(decoder.offset, cols, k + TILES.K, k_end, decoder.GROUP, TILES.K)
     if TILES.TRANSPOSED:
         acc = acc.T
     return acc

@@ -8,6 +8,7 @@ import triton.language as tl
 from ..runtime import Card, cdiv, next_power_of_2
 
 _RESERVED_BYTES = 2048  # of shared memory for each program: the driver's share, and scalar broadcasts
+_NARROW_TIME = 0.625  # of a 128 x 128 tile against a 128 x 256 one: half the arithmetic, two thirds of the bytes
 
 
 class Tiles(NamedTuple):
@@ -37,12 +38,22 @@ class TilePlan(NamedTuple):
 
 @functools.lru_cache(4096)
 def plan_tiles(
-    card: Card, m: int, n: int, k: int, itemsize: int, *, split: bool = False, paired: bool = False, code_bits: int = 0
+    card: Card,
+    m: int,
+    n: int,
+    k: int,
+    itemsize: int,
+    *,
+    split: bool = False,
+    paired: bool = False,
+    code_bits: int = 0,
+    fill_waves: bool = False,
 ) -> TilePlan:
     """Plan `[m, k] @ [n, k].T` for operands of `itemsize` bytes. For a grouped matmul, `m` is a typical group's rows.
 
     `split` allows several programs to a tile. `paired` keeps room for two programs on each SM, so that one multiplies
     while the other stores to a peer or waits. `code_bits` is the width of a weight that must be decoded.
+    `fill_waves` says that `m` is exact, so that the tiles can be chosen to keep SMs busy in the last wave.
     """
     warps, residents, block_k = 4, 2, 128 // itemsize
     if m <= 64:
@@ -54,6 +65,9 @@ def plan_tiles(
     elif m > 128 and not paired and card.arch in (90, 100) and cdiv(m, 128) * cdiv(n, 256) >= card.sm_count * 3 // 4:
         # Never where K may be split, so that `paired` changes no bit.
         block_m, block_n, warps, residents = 128, 256, 8, 1
+        wide, narrow = (cdiv(cdiv(m, 128) * cdiv(n, width), card.sm_count) for width in (256, 128))
+        if fill_waves and _NARROW_TIME * narrow < wide:
+            block_n = 128  # still one program to an SM, so that the last wave's tiles cannot pair up
     else:
         block_m, block_n = 128, 128 if cdiv(m, 128) * cdiv(n, 128) >= card.sm_count * 3 // 4 else 64
 

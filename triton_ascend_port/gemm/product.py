@@ -37,7 +37,7 @@ class Product(NamedTuple):
 def plan_product(card: Card, m: int, x: torch.Tensor, weight: DenseWeight, *, paired: bool = False) -> TilePlan:
     n, k = weight.shape
     code_bits = 0 if isinstance(weight, torch.Tensor) else 4 if weight.format.startswith("int4") else 8
-    return plan_tiles(card, m, n, k, x.element_size(), split=True, paired=paired, code_bits=code_bits)
+    return plan_tiles(card, m, n, k, x.element_size(), split=True, paired=paired, code_bits=code_bits, fill_waves=True)
 
 
 def as_product(
@@ -56,7 +56,8 @@ def as_product(
     if isinstance(weight, torch.Tensor):
         return Product(x, as_matrix(weight), None, epilogue, n, k, partials, arrivals)
     decoder = weight.decoder(describe(weight.device))
-    return Product(x, as_matrix(weight.codes), decoder, epilogue, n, k, partials, arrivals)
+    codes = weight.codes_for(plan.block_m, x.data.dtype)
+    return Product(x, as_matrix(codes), decoder, epilogue, n, k, partials, arrivals)
 
 
 def as_boxes(product: Product, plan: TilePlan, rows: int, layers: int = 1, layer_stride: int = 0) -> tuple:

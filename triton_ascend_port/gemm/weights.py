@@ -73,6 +73,7 @@ class QuantizedWeight:
             self.codes = _bytes_of(data.T).T
         else:
             self.codes = data.view(torch.uint8)
+        self.words = self.codes.view(torch.int16) if self.format == "int4" and k else None
         # Made now, because a call must not copy from the host.
         self._table = _table(self.format, self.device) if self.format in ("hifloat8", "e4m3") else None
 
@@ -82,8 +83,16 @@ class QuantizedWeight:
             self.data.to(device), self.scale.to(device), offset, group_size=self.group_size, format=self.format
         )
 
+    def codes_for(self, tile_rows: int, dtype: torch.dtype) -> torch.Tensor:
+        """`words` where they are faster than `codes`: they load 128 bits at a time, but x must be reordered."""
+        # With more rows a decode in fp32 spills. With other groups Triton may pass the tile through shared memory.
+        most = 32 if self.offset is None and self.scale.dtype == dtype else 16
+        if self.words is not None and tile_rows <= most and self.group_size in (0, 64, 128):
+            return self.words
+        return self.codes
+
     def decoder(self, card: Card) -> Decoder:
-        """The kernel argument that goes with `codes`."""
+        """The kernel argument that goes with `codes` or `words`."""
         tabled = self.format == "hifloat8" or (self.format == "e4m3" and card.arch < 89)
         return Decoder(
             _as_factors(self.scale),
