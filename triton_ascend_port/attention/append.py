@@ -11,10 +11,10 @@ from torch import Tensor
 from ..gemm.quantized import peak_magnitude, round_to_int8
 from ..runtime import message_code, next_power_of_2, raise_reported, report, status_word
 from ..runtime.checks import FLOATS, INDICES, check_tensor
+from ..runtime.script import Layout, Script, layouts_of, stand_in, stand_ins
 from .kernels.arguments import Cache, View
 from .kernels.cache import slot_pointers, word_offsets
 from .options import Quantized, unpack_quantized
-from .script import Layout, Script, layouts_of, stand_in, stand_ins
 from .storage import cache_argument, describe_cache
 
 _BAD_SLOT = message_code("slots[{index}] is {value}, past the end of the cache")

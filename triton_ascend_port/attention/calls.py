@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..runtime import Card, describe, raise_reported, status_word
 from ..runtime.checks import check_tensor
+from ..runtime.script import Layout, Script, layouts_of, same_start, stand_in, stand_ins
 from .kernels.arguments import LengthTables
 from .launches import Listings, write_launches
 from .operands import Operands, Options, Shapes, check, compute_dtype
 from .schedule import AttentionSchedule, Demand, Tables
-from .script import Layout, Script, layouts_of, same_start, stand_in, stand_ins
 from .storage import directory_of
 
 LENGTHS = tuple(map(Operands._fields.index, (*LengthTables._fields[:7], "prefix_length")))

@@ -9,13 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime import Card, cdiv, next_power_of_2
+from ..runtime.script import Script, stand_in
 from . import plan
 from .kernels.arguments import Band, Cache, KeysAndValues, LengthTables, Output, Pages, Query, Scoring, Spec, View
 from .kernels.attend import attention_kernel
 from .kernels.parts import Scratch, merge_parts_kernel, record_size
 from .operands import Operands, Options, Shapes
 from .schedule import Demand
-from .script import Script, stand_in
 from .storage import BYTES, broadcast_strides, cache_argument, lse_view, packing_of, plain_output, token_view
 
 _TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}

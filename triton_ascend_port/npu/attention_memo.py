@@ -12,8 +12,8 @@ from torch import Tensor
 from ..attention import AttentionSchedule, Lengths
 from ..attention.calls import LENGTHS, LSE, OUT, CallPlan, FlatCall, plan_call
 from ..attention.operands import Operands
-from ..attention.script import layout_of, same_start
 from ..runtime import DeviceValueError, describe
+from ..runtime.script import layout_of, same_start
 from .attention_call import Call
 from .attention_names import NATIVE_NAMES, in_version_terms
 

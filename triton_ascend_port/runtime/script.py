@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from triton import JITFunction
 
-from ..runtime import launch
-from ..runtime.checks import check_tensor, common_device
+from .checks import check_tensor, common_device
+from .launcher import launch
 
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, Any]
 
