@@ -1,0 +1,137 @@
+"""Makes a flat entry point a torch operator, without making its eager call pay for the dispatcher.
+
+    def _fake(x: Tensor, rows: int) -> Tensor:
+        return x.new_empty(rows, x.shape[1])
+
+    @register("take_rows", fake=_fake)
+    def take_rows(x: Tensor, rows: int) -> Tensor: ...
+
+Parameters are positional, have no defaults, and have the types of `torch.library.infer_schema`. An `int` may reach
+`fake` as a symbol. Results are new tensors, with the strides that `fake` gives them. Everything that the compiler
+cannot trace (plans, caches, locks, launches, raising reports) belongs inside the function, which runs on every call.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch._C import _any_requires_grad, _len_torch_dispatch_stack, is_grad_enabled  # type: ignore[attr-defined]
+from torch._library.effects import EffectType
+from torch.compiler import is_compiling
+from torch.utils._pytree import tree_leaves
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+NAMESPACE = "triton_ascend_port"
+
+_library = torch.library.Library(NAMESPACE, "DEF")
+
+
+def watched(*args: Any) -> bool:
+    """Whether torch must see a call on `args` as one operator: it is being traced, or a tensor needs a gradient."""
+    return is_compiling() or _len_torch_dispatch_stack() > 0 or (is_grad_enabled() and _any_requires_grad(*args))
+
+
+def register(
+    name: str, *, fake: Callable[..., Any], writes: Sequence[str] = (), ordered: bool = False
+) -> Callable[[Function], Function]:
+    """Define `torch.ops.triton_ascend_port.<name>`. The decorated function goes through it only when `watched`.
+
+    Args:
+        fake: takes the same arguments, and returns empty results.
+        writes: the parameters that the function writes to.
+        ordered: the function communicates, so the compiler may neither drop nor reorder its calls. torch cannot do that
+            for an operator that also `writes`.
+    """
+    assert not (ordered and writes)
+
+    def decorate(function: Function) -> Function:
+        operator = _define(name, function, fake, writes)
+        _library.impl(name, _autograd_kernel(name, operator), "Autograd", with_keyset=True)
+        if ordered:
+            _library._register_effectful_op(f"{NAMESPACE}::{name}", EffectType.ORDERED)
+            torch.fx.node.has_side_effect(operator)
+
+        @functools.wraps(function)
+        def call(*args: Any) -> Any:
+            return operator(*args) if watched(*args) else function(*args)
+
+        return cast(Function, call)
+
+    return decorate
+
+
+def _define(name: str, function: Callable, fake: Callable, writes: Sequence[str] = ()) -> Any:
+    schema = torch.library.infer_schema(function, mutates_args=writes, op_name=name)
+    _library.define(schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
+    return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+
+def _autograd_kernel(name: str, operator: Any) -> Callable[..., Any]:
+    """Every float tensor that the operator gives or writes depends on its inputs, through a node that raises."""
+    written = [place for place, argument in enumerate(operator._schema.arguments) if argument.is_write]
+
+    def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
+        needs_gradient = is_grad_enabled() and _any_requires_grad(*args)
+        with torch._C._AutoDispatchBelowADInplaceOrView(), torch.no_grad():
+            results = operator.redispatch(keys & torch._C._after_autograd_keyset, *args)  # type: ignore[attr-defined]
+        if needs_gradient:
+            sources = [tensor for tensor in _floats(args) if tensor.requires_grad]
+            for tensor in _floats(results):
+                _NoGradient.apply(name, [tensor], *sources)
+            for tensor in filter(_takes_history, _floats([args[place] for place in written])):
+                _NoGradientInPlace.apply(tensor, name, *sources)
+        return results
+
+    return kernel
+
+
+def _floats(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+
+
+def _takes_history(tensor: Tensor) -> bool:
+    """Once only, or a cache would keep every step's graph alive; and only where autograd allows a write at all."""
+    if tensor.requires_grad and (tensor.is_leaf or getattr(tensor.grad_fn, "refuses", False)):
+        return False
+    if not tensor._is_view():
+        return not tensor.is_inference()
+    autograd: Any = torch._C._autograd
+    return autograd._get_creation_meta(tensor) == autograd.CreationMeta.DEFAULT and not tensor.requires_grad
+
+
+class _NoGradient(torch.autograd.Function):
+    """The tensor comes in a list, or autograd would take it for an input and return a view of it."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, result: list[Tensor], *sources: Tensor) -> Tensor:
+        ctx.refuses, ctx.forms = name, [(source.shape, source.dtype) for source in sources]
+        return result[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return None, None, *(_refuse_backward(ctx.refuses, gradient, shape, dtype) for shape, dtype in ctx.forms)
+
+
+class _NoGradientInPlace(_NoGradient):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, name: str, *sources: Tensor) -> Tensor:  # type: ignore[override]
+        ctx.mark_dirty(tensor)
+        return _NoGradient.forward(ctx, name, [tensor], *sources)
+
+
+def _raise(name: str, gradient: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    raise RuntimeError(
+        f"{NAMESPACE}'s {name} is an inference operator and has no backward pass; "
+        "detach its result if no gradient should flow through it"
+    )
+
+
+# An operator of its own, as the compiler traces a backward pass that may never run, along with the forward one.
+_refuse_backward = _define(
+    "refuse_backward", _raise, lambda name, gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype)
+)
