@@ -22,6 +22,7 @@ from .faults import CommunicationError, PeerMismatchError, PeerTimeoutError
 from .group import Group, LocalRank, host_barrier, resolve_group
 from .header import Header
 from .local import run_local
+from .reach import gpu_obstacle
 from .rounds import (
     Call,
     Round,
@@ -57,6 +58,7 @@ __all__ = [
     "credited",
     "end_round",
     "first_item",
+    "gpu_obstacle",
     "handshake",
     "healthy",
     "host_barrier",

@@ -1,11 +1,12 @@
 """Who the ranks are, and how their hosts agree on something when a window is made."""
 
+import contextlib
 import itertools
 import json
 import os
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .faults import PeerTimeoutError
+from .faults import CommunicationError, PeerMismatchError, PeerTimeoutError
 
 TIMEOUT_VARIABLE = "TRITON_ASCEND_PORT_TIMEOUT"
 
@@ -112,3 +113,38 @@ def exchange(group: Group, value: Any, timeout: float, purpose: str) -> list[Any
 def host_barrier(group: Group, timeout: float | None = None) -> None:
     """Block until every rank's host has come here. It touches no device."""
     exchange(group, None, resolve_timeout(timeout), "reach a barrier")
+
+
+class Rendezvous:
+    """The steps of making one window, which every rank takes together. A step that fails on one fails on all."""
+
+    def __init__(self, group: Group, timeout: float) -> None:
+        self.group, self._timeout = group, timeout
+
+    def together(self, step: Callable[[], Any]) -> list[Any]:
+        """Run `step` here, and return every rank's result."""
+        try:
+            result = step()
+        except Exception as error:
+            with contextlib.suppress(CommunicationError):
+                self._exchange(None, str(error))
+            raise
+        replies = self._exchange(result, None)
+        for rank, (_, failure) in enumerate(replies):
+            if failure is not None:
+                raise CommunicationError(f"rank {rank} could not make its window: {failure}")
+        return [result for result, _ in replies]
+
+    def agree(self, **terms: Any) -> None:
+        """Raise on every rank unless all give the same JSON-able terms."""
+        everyone = self.together(lambda: terms)
+        for rank, theirs in enumerate(everyone):
+            for name in everyone[0] | theirs:
+                if theirs.get(name) != everyone[0].get(name):
+                    raise PeerMismatchError(
+                        f"the ranks must agree on {name}: rank 0 has {everyone[0].get(name)} "
+                        f"and rank {rank} has {theirs.get(name)}"
+                    )
+
+    def _exchange(self, result: Any, failure: str | None) -> list[Any]:
+        return exchange(self.group, (result, failure), self._timeout, "make a window")

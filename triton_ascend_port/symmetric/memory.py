@@ -2,59 +2,21 @@
 
 import contextlib
 import os
-import socket
 import tempfile
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
-from .faults import CommunicationError, PeerMismatchError
-from .group import Group, LocalRank, exchange
+from .group import LocalRank, Rendezvous
+from .reach import require_reach
 
 _SHM = "/dev/shm"
-
-
-class Rendezvous:
-    """The steps of making one window, which every rank takes together. A step that fails on one fails on all."""
-
-    def __init__(self, group: Group, timeout: float) -> None:
-        self.group, self._timeout = group, timeout
-
-    def together(self, step: Callable[[], Any]) -> list[Any]:
-        """Run `step` here, and return every rank's result."""
-        try:
-            result = step()
-        except Exception as error:
-            with contextlib.suppress(CommunicationError):
-                self._exchange(None, str(error))
-            raise
-        replies = self._exchange(result, None)
-        for rank, (_, failure) in enumerate(replies):
-            if failure is not None:
-                raise CommunicationError(f"rank {rank} could not make its window: {failure}")
-        return [result for result, _ in replies]
-
-    def agree(self, **terms: Any) -> None:
-        """Raise on every rank unless all give the same JSON-able terms."""
-        everyone = self.together(lambda: terms)
-        for rank, theirs in enumerate(everyone):
-            for name in everyone[0] | theirs:
-                if theirs.get(name) != everyone[0].get(name):
-                    raise PeerMismatchError(
-                        f"the ranks must agree on {name}: rank 0 has {everyone[0].get(name)} "
-                        f"and rank {rank} has {theirs.get(name)}"
-                    )
-
-    def _exchange(self, result: Any, failure: str | None) -> list[Any]:
-        return exchange(self.group, (result, failure), self._timeout, "make a window")
 
 
 def map_windows(meeting: Rendezvous, sizes: list[int], device: torch.device) -> tuple[list[torch.Tensor], object]:
     """Every rank's window as zeroed bytes, and whatever else must stay alive for them to stay mapped."""
     if isinstance(meeting.group, LocalRank):
         return _map_within_process(meeting, meeting.group, sizes, device), None
-    meeting.agree(**{"the host (a window cannot span machines)": socket.gethostname()})
+    require_reach(meeting, device)
     if device.type == "cuda":
         return _map_gpu_memory(meeting, sizes, device)
     return _map_shared_memory(meeting, sizes), None
@@ -63,9 +25,11 @@ def map_windows(meeting: Rendezvous, sizes: list[int], device: torch.device) -> 
 def _map_within_process(
     meeting: Rendezvous, group: LocalRank, sizes: list[int], device: torch.device
 ) -> list[torch.Tensor]:
-    mine = torch.zeros(sizes[group.index], dtype=torch.uint8, device=device)
-    meeting.together(lambda: group.windows.update({group.index: mine}))
-    windows = [group.windows.get(rank, mine) for rank in range(group.world)]
+    def allocate() -> None:
+        group.windows[group.index] = torch.zeros(sizes[group.index], dtype=torch.uint8, device=device)
+
+    meeting.together(allocate)
+    windows = [group.windows.get(rank, group.windows[group.index]) for rank in range(group.world)]
     meeting.together(lambda: None)
     del group.windows[group.index]
     return windows
@@ -80,6 +44,7 @@ def _map_gpu_memory(meeting: Rendezvous, sizes: list[int], device: torch.device)
     allocated: list[torch.Tensor] = []
     allocate = symm_mem._SymmetricMemory.empty_strided_p2p
     with torch.cuda.device(device):
+        meeting.together(lambda: _check_gpu_room(max(sizes), device))
         meeting.together(lambda: allocated.append(allocate((max(sizes),), (1,), torch.uint8, device).zero_()))
         handle = symm_mem.rendezvous(allocated[0], meeting.group)
     windows = [handle.get_buffer(rank, (size,), torch.uint8) for rank, size in enumerate(sizes)]
@@ -98,9 +63,9 @@ def _map_shared_memory(meeting: Rendezvous, sizes: list[int]) -> list[torch.Tens
             return f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino
 
         def attach() -> None:
-            for (path, inode), size in zip(created, sizes, strict=True):
+            for rank, ((path, inode), size) in enumerate(zip(created, sizes, strict=True)):
                 if not os.path.exists(path) or os.stat(path).st_ino != inode:
-                    raise OSError(f"cannot reach {path}: CPU ranks must share a user and a PID namespace")
+                    raise OSError(f"rank {rank} has gone, and its window with it")
                 windows.append(torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu"))
 
         meeting.together(lambda: _check_room(sum(sizes)))
@@ -113,3 +78,10 @@ def _check_room(nbytes: int) -> None:
     disk = os.statvfs(_SHM)
     if nbytes > (free := disk.f_bavail * disk.f_frsize):
         raise MemoryError(f"the ranks' windows need {nbytes} bytes, but {_SHM} has {free} free")
+
+
+def _check_gpu_room(nbytes: int, device: torch.device) -> None:
+    if nbytes > torch.cuda.mem_get_info(device)[0]:
+        torch.cuda.empty_cache()  # a window does not come from torch's cache
+    if nbytes > (free := torch.cuda.mem_get_info(device)[0]):
+        raise MemoryError(f"each rank's window needs {nbytes} bytes, but {device} has {free} free")
