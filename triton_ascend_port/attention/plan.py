@@ -1,6 +1,7 @@
 """Tile sizes and grids, as pure functions of shapes and the card."""
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..runtime import Card, cdiv, next_power_of_2
@@ -30,6 +31,14 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     programs: int  # that fill the card
+
+
+class _Shape(NamedTuple):
+    block_m: int
+    block_n: int
+    warps: int
+    ahead: int  # steps whose loads are in flight
+    residents: int  # programs on an SM
 
 
 class Height(NamedTuple):
@@ -68,27 +77,57 @@ def tiling(rows: int, footprint: Footprint, card: Card) -> Tiling:
     block_m = min(max(next_power_of_2(rows), 16), tallest(footprint, card))
     if footprint.value_width > 256 and block_m == 32:
         block_m = 64
+    default = _default(block_m, footprint, card)
+    candidates = functools.partial(_candidates, default, footprint, card)
+    return card.choose(default, candidates, "attention", rows=block_m, **footprint._asdict())
+
+
+def _default(block_m: int, footprint: Footprint, card: Card) -> Tiling:
     warps = 8 if block_m == 128 or footprint.value_width > 256 else 4
-    asynchronous = block_m >= 64 and card.arch in (90, 100)  # such an MMA holds one more buffer while it runs
-
-    def shared_bytes(block_n: int, ahead: int) -> int:
-        per_key = footprint.key_bytes + block_m * footprint.score_bytes + 32 * (not footprint.plain or footprint.paged)
-        operands = 2 if footprint.value_is_key else block_m >= 64  # widened copies that pass through shared memory
-        transient = footprint.widened_bytes * operands + 4 * block_m * (not asynchronous)
-        return block_m * footprint.query_bytes + block_n * ((ahead + asynchronous) * per_key + transient)
-
     if block_m >= 64:
-        widest = 128 if footprint.plain and asynchronous and footprint.value_width <= 128 else 64
+        widest = 128 if footprint.plain and _asynchronous(block_m, card) and footprint.value_width <= 128 else 64
     else:
         widest = 128 if footprint.key_bytes <= 256 else 64
     widest //= 1 + footprint.unaligned
-    resident = 1 if warps == 8 else 2
-    budget = card.shared_bytes // resident - 1024
+    residents = 1 if warps == 8 else 2
     choices = [(block_n, ahead) for ahead in (2, 1) for block_n in (128, 64, 32, 16) if block_n <= widest]
-    block_n, ahead = next((choice for choice in choices if shared_bytes(*choice) <= budget), (16, 0))
+    shapes = (_Shape(block_m, block_n, warps, ahead, residents) for block_n, ahead in choices)
+    fitting = (shape for shape in shapes if _fits(shape, footprint, card))
+    return _tiling(next(fitting, _Shape(block_m, 16, warps, 0, residents)), footprint, card)
+
+
+def _candidates(default: Tiling, footprint: Footprint, card: Card) -> Iterator[Tiling]:
+    """The default, and other ways to spend shared memory: on keys in a step, steps in flight, or programs."""
+    yield default
+    ahead = (default.stages - 1) // (1 + footprint.paged)
+    shape = _Shape(*default[:3], ahead, default.programs // card.sm_count)
+    half = shape._replace(block_n=max(shape.block_n // 2, 16))
+    rivals = [half, half._replace(ahead=ahead + 2), shape._replace(ahead=ahead + 1), shape._replace(ahead=1)]
+    if shape.block_m == 128:  # one program's softmax then runs under the other's products
+        rivals += [_Shape(64, 64, 4, 2, 2), _Shape(64, 64, 4, 1, 2)]
+    elif shape.block_m < 64 and shape.warps == 4:
+        rivals += [shape._replace(warps=8, ahead=ahead + 2, residents=1), half._replace(residents=3)]
+    yield from (_tiling(rival, footprint, card) for rival in rivals if _fits(rival, footprint, card))
+
+
+def _fits(shape: _Shape, footprint: Footprint, card: Card) -> bool:
+    block_m, asynchronous = shape.block_m, _asynchronous(shape.block_m, card)
+    per_key = footprint.key_bytes + block_m * footprint.score_bytes + 32 * (not footprint.plain or footprint.paged)
+    operands = 2 if footprint.value_is_key else block_m >= 64  # widened copies that pass through shared memory
+    transient = footprint.widened_bytes * operands + 4 * block_m * (not asynchronous)
+    needed = block_m * footprint.query_bytes + shape.block_n * ((shape.ahead + asynchronous) * per_key + transient)
+    return needed <= card.shared_bytes // shape.residents - 1024
+
+
+def _asynchronous(block_m: int, card: Card) -> bool:
+    """Such an MMA holds one more buffer while it runs."""
+    return block_m >= 64 and card.arch in (90, 100)
+
+
+def _tiling(shape: _Shape, footprint: Footprint, card: Card) -> Tiling:
     # Triton divides its stages between the page numbers and the keys that they lead to.
-    stages = 1 + ahead * (2 if footprint.paged else 1)
-    return Tiling(block_m, block_n, warps, stages, resident * card.sm_count)
+    stages = 1 + shape.ahead * (1 + footprint.paged)
+    return Tiling(*shape[:3], stages, shape.residents * card.sm_count)
 
 
 def heights(

@@ -2,11 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+
+from .tuning import Question, Table, find_table
+
+Choice = TypeVar("Choice", bound=tuple)
 
 
 class Card(NamedTuple):
@@ -15,6 +19,14 @@ class Card(NamedTuple):
     sm_count: int
     shared_bytes: int  # the most that one program may use
     interpreted: bool = False
+    table: Table | None = None
+
+    def choose(self, default: Choice, candidates: Callable[[], Iterable[Choice]], kernel: str, **bucket: int) -> Choice:
+        """The table's pick among `candidates()` for a kernel and a bucket of problems, else `default`."""
+        if self.table is None or self.table.sm_count != self.sm_count:  # it says nothing of a share of the SMs
+            return default
+        key = " ".join([kernel, *(f"{name}={int(size)}" for name, size in bucket.items())])
+        return self.table.answer(Question(key, default, tuple(dict.fromkeys(candidates()))))
 
 
 CARDS = {
@@ -49,6 +61,11 @@ def assume(card: Card) -> Iterator[None]:
 
 @functools.cache
 def _installed(device: torch.device) -> Card:
+    card = _hardware(device)
+    return card._replace(table=find_table(card.name, card.sm_count))
+
+
+def _hardware(device: torch.device) -> Card:
     if device.type == "cpu":
         return CPU
     if device.type != "cuda":

@@ -1,4 +1,4 @@
-"""Which kernel runs a shape, on what tiles. Its constants come from data sheets, not from measurements."""
+"""Which kernel runs a shape, on what tiles. The defaults come from data sheets; a card's table may overrule them."""
 
 import functools
 import math
@@ -44,7 +44,46 @@ def sparse_kernels(card: Card) -> frozenset[Kernel]:
 
 @functools.lru_cache(maxsize=4096)
 def plan_matmul(m: int, n: int, k: int, card: Card, usable: frozenset[Kernel]) -> Plan:
-    steps = cdiv(k, STEP.value)
+    steps, bucket = cdiv(k, STEP.value), next_power_of_2(m)
+    default = _default(m, n, steps, card, usable)
+    if usable != sparse_kernels(card) or steps == 0:
+        return default
+    return card.choose(default, lambda: _candidates(bucket, n, steps, card), "sparse", m=bucket, n=n, k=k)
+
+
+def _candidates(m: int, n: int, steps: int, card: Card) -> Iterator[Plan]:
+    """The default and its nearest rivals. Integer sums make every plan give the same bits."""
+    kernels = sparse_kernels(card)
+    yield (default := _default(m, n, steps, card, kernels))
+    if not kernels:
+        yield default._replace(rows=default.rows // 2)
+    if "wgmma" in kernels:
+        ranked = sorted(_wgmma_plans(m, n, steps, card), key=lambda plan: _clocks(plan, m, n, steps, card))
+        yield from ranked[: 1 if m <= _FEW_TOKENS else 3]
+        # Where the estimate may be wrong: what idle SMs, a meeting of splits, and the other shapes of tile cost.
+        yield max(ranked[:16], key=lambda plan: min(_filled(plan, m, n, card), 0.93))
+        yield next(plan for plan in ranked if plan.splits == 1)
+        yield from [plan for plan in ranked if plan.tokens != ranked[0].tokens][:1]
+        if m > _FEW_TOKENS:
+            yield ranked[0]._replace(stages=ranked[0].stages // 2 + 1)
+    if "mma" in kernels and (m <= 2 * _FEW_TOKENS or "wgmma" not in kernels):
+        yield (plan := _mma_plan(m, n, steps, card))
+        if plan.k_warps > 1:
+            warps = plan.warps // 2 if plan.warps > 4 else 8
+            yield plan._replace(warps=warps, k_warps=warps)
+            if 2 * plan.splits <= min(steps // 4, _MAX_SPLITS):
+                yield plan._replace(splits=2 * plan.splits)
+            if plan.tokens > 8:
+                warps = min(plan.warps, 8)
+                yield plan._replace(rows=3 * STRIP.value - plan.rows, warps=warps, k_warps=warps)
+
+
+def _filled(plan: Plan, m: int, n: int, card: Card) -> float:
+    items = plan.tiles(m, n) * plan.splits
+    return items / (cdiv(items, card.sm_count) * card.sm_count)
+
+
+def _default(m: int, n: int, steps: int, card: Card, usable: frozenset[Kernel]) -> Plan:
     if not usable or steps == 0:
         return Plan("portable", 16 if m <= 16 else 128, 256 if card.interpreted else 64, warps=4)
     if "wgmma" in usable and (m > _FEW_TOKENS or "mma" not in usable):
