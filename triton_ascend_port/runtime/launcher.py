@@ -10,12 +10,14 @@ import torch
 from triton.runtime.jit import JITFunction
 
 from . import nested_tuples
-from .compiled import run_compiled
+from .compiled import current_queue, run_compiled
 from .interpreter import interpret
 
 nested_tuples.mend()
 
 Diversion = Callable[[JITFunction, Sequence[int], tuple, dict[str, Any]], Any]
+
+DEFAULT_OPTIONS = {"enable_fp_fusion": True}  # Triton 3.9 warns that its default will change
 
 _diversion: ContextVar[Diversion | None] = ContextVar("diversion", default=None)
 _loading = threading.Lock()
@@ -28,7 +30,7 @@ def launch(kernel: JITFunction, grid: Sequence[int], device: torch.device, /, *a
     """
     if 0 in grid:
         return
-    options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that its default will change
+    options = DEFAULT_OPTIONS | options
     if diversion := _diversion.get():
         diversion(kernel, grid, args, options)
     elif device.type == "cuda":
@@ -41,6 +43,14 @@ def launch(kernel: JITFunction, grid: Sequence[int], device: torch.device, /, *a
         interpret(kernel, grid, args, options)
     else:
         raise ValueError(f"tensors must be on a CUDA device or the CPU, got {device}")
+
+
+def open_queue(device: torch.device) -> tuple[Any, int] | None:
+    """`current_queue()`, if a launch on `device` would go straight there."""
+    if diversion := _diversion.get():
+        return current_queue() if diversion is run_compiled else None
+    queue = current_queue() if device.type == "cuda" else None
+    return queue if queue is not None and device.index in (None, queue[0]) else None
 
 
 def launches_run() -> bool:

@@ -4,20 +4,24 @@ A stand-in is a meta tensor in an address space where each input has a region of
 it tells which input it came from, and how far into it the view starts.
 """
 
+import contextlib
+import dataclasses
 import math
 import operator
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from triton import JITFunction
 
 from .checks import check_tensor, common_device
-from .launcher import launch
+from .compiled import Relaunch, run_and_keep
+from .launcher import DEFAULT_OPTIONS, diverted, launch, open_queue
 
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, Any]
+Kept = TypeVar("Kept")
 
 _REGION = 1 << 48  # bytes
 
@@ -59,73 +63,152 @@ def stand_ins(names: Sequence[str], layouts: Sequence[Layout | None]) -> list[An
     return [layout and stand_in(index, *layout[:3], odd=layout[4]) for index, layout in enumerate(layouts)]
 
 
+class _Pointer(NamedTuple):
+    place: int
+    source: int  # an input's number; scratch memory is numbered after the inputs
+    offset: int  # in bytes
+    dtype: torch.dtype
+
+
+class _Address(int):
+    """All that Triton's launcher asks of a descriptor's base."""
+
+    data_ptr = int.__int__
+
+
 class Script:
-    """Every argument is a place in one list of values, which starts with the inputs."""
+    """Launches over `inputs`, which are stand-ins or None. A script is written by one thread, and then run by any.
+
+    The first run for each alignment of the inputs goes through Triton. Later ones hand addresses to the same compiled
+    kernels.
+    """
 
     def __init__(self, inputs: Sequence[Tensor | None]) -> None:
-        self._inputs = list(inputs)
-        self._rest: list[Any] = []  # constants, and room for what each run makes
-        self._makers: list[tuple[int, Callable[[list, torch.device], Any]]] = []
+        self._sources = list(inputs)
+        self._scratch: list[tuple[int, torch.dtype]] = []
+        # Every argument is a place in one list of values. Constants are filled in here, and the rest by each run.
+        self._constants: list[Any] = []
+        self._constant_addresses: list[Any] = []  # the same, but with addresses for tensors
+        self._pointers: list[_Pointer] = []
+        self._descriptors: list[tuple[int, Any, int]] = []
         self._groups: list[tuple[int, type, Callable]] = []
-        self._launches: list[tuple[JITFunction, tuple[int, ...], int, dict[str, Any]]] = []
-        self._scratch: dict[int, Tensor] = {}
-        self._seen: dict[int, tuple[int, Any]] = {}
+        self._launches: list[tuple[JITFunction, Sequence[int], int, dict[str, Any]]] = []
+        self._seen: dict[int, tuple[int, Any]] = {}  # by id, with the argument itself, so that the id stays its own
+        self._relaunches: dict[tuple, list[tuple[Relaunch, int]]] = {}
 
-    def scratch(self, *shape: int) -> Tensor:
-        """The stand-in for fp32 memory that every run allocates."""
-        size = math.prod(shape)
-        place = self._make(lambda _, device: torch.empty(size, dtype=torch.float32, device=device))
-        self._scratch[place] = stand_in(place, (size,), (1,), torch.float32)
-        return self._scratch[place].view(shape)
+    def scratch(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The stand-in for memory that every run allocates, before its first launch."""
+        self._scratch.append((math.prod(shape), dtype))
+        whole = stand_in(len(self._sources), (math.prod(shape),), (1,), dtype)
+        self._sources.append(whole)
+        return whole.view(shape)
 
-    def launch(self, kernel: JITFunction, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        self._launches.append((kernel, grid, self._place(args), options))
+    def keep(self, argument: Kept) -> Kept:
+        """Let launches use this real tensor, or tuple of them, in every run. The script keeps it alive."""
+        self._seen[id(argument)] = self._add(argument), argument
+        return argument
 
-    def run(self, inputs: Sequence[Tensor | None], device: torch.device) -> None:
+    def launch(self, kernel: JITFunction, grid: Sequence[int], *args: Any, **options: Any) -> None:
+        """Tensors are views of stand-ins, or kept. They may sit in tuples and descriptors, but not in `options`."""
+        if 0 not in grid:
+            self._launches.append((kernel, grid, self._place(args), DEFAULT_OPTIONS | options))
+
+    def recording(self) -> contextlib.AbstractContextManager[None]:
+        """Add the block's calls of `runtime.launch` to the script, instead of running them."""
+        return diverted(lambda kernel, grid, args, options: self.launch(kernel, grid, *args, **options))
+
+    def run(self, inputs: Sequence[Any], device: torch.device) -> None:
         """Only the inputs' addresses and dtypes are used, so a view may be replaced by the tensor that it starts."""
-        values: list[Any] = [*inputs, *self._rest]
-        for place, make in self._makers:
-            values[place] = make(values, device)
+        if self._scratch:
+            inputs = [*inputs, *[torch.empty(size, dtype=dtype, device=device) for size, dtype in self._scratch]]
+        if (queue := open_queue(device)) is None:
+            values = self._with_tensors(inputs)
+            for kernel, grid, place, options in self._launches:
+                launch(kernel, grid, device, *values[place], **options)
+            return
+
+        values, alignments = self._constant_addresses.copy(), 0
+        for place, source, offset, _ in self._pointers:
+            values[place] = address = inputs[source].data_ptr() + offset
+            alignments += alignments + (not address & 15)
+        if (relaunches := self._relaunches.get((queue[0], alignments))) is None:
+            values = self._with_tensors(inputs)
+            self._relaunches[queue[0], alignments] = [
+                (run_and_keep(kernel, grid, values[place], options), place)
+                for kernel, grid, place, options in self._launches
+            ]
+            return
+        for place, descriptor, base in self._descriptors:
+            values[place] = filled = object.__new__(type(descriptor))
+            filled.__dict__.update(descriptor.__dict__, base=_Address(values[base]))
+        for place, _, members in self._groups:
+            values[place] = members(values)
+        for relaunch, place in relaunches:
+            relaunch(queue[1], values[place])
+
+    def _with_tensors(self, inputs: Sequence[Any]) -> list[Any]:
+        values = self._constants.copy()
+        for place, source, offset, dtype in self._pointers:
+            values[place] = whole = inputs[source]
+            if offset or dtype != whole.dtype:
+                size = max(dtype.itemsize // whole.itemsize, 1)
+                start = whole.storage_offset() + offset // whole.itemsize
+                values[place] = whole.as_strided((size,), (1,), start).view(dtype)
+        for place, descriptor, base in self._descriptors:
+            values[place] = dataclasses.replace(descriptor, base=values[base])
         for place, kind, members in self._groups:
             values[place] = tuple.__new__(kind, members(values))
-        for kernel, grid, place, options in self._launches:
-            launch(kernel, grid, device, *values[place], **options)
+        return values
 
-    def _add(self, value: Any = None) -> int:
-        self._rest.append(value)
-        return len(self._inputs) + len(self._rest) - 1
-
-    def _make(self, maker: Callable[[list, torch.device], Any]) -> int:
-        self._makers.append((self._add(), maker))
-        return self._makers[-1][0]
+    def _add(self, constant: Any = None) -> int:
+        self._constants.append(constant)
+        self._constant_addresses.append(_addresses(constant))
+        return len(self._constants) - 1
 
     def _place(self, argument: Any) -> int:
-        if isinstance(argument, Tensor):
-            return self._place_tensor(argument)
-        if not _holds_tensors(argument):
-            return self._add(argument)
         if id(argument) not in self._seen:
-            first, *others = map(self._place, argument)
-            members = operator.itemgetter(first, *others) if others else operator.itemgetter(slice(first, first + 1))
-            self._groups.append((self._add(), type(argument), members))
-            self._seen[id(argument)] = self._groups[-1][0], argument  # kept, so that its id stays its own
+            self._seen[id(argument)] = self._place_new(argument), argument
         return self._seen[id(argument)][0]
 
+    def _place_new(self, argument: Any) -> int:
+        if isinstance(argument, Tensor):
+            return self._place_tensor(argument)
+        if _is_descriptor(argument):
+            base = self._place(argument.base)
+            self._descriptors.append((self._add(), argument, base))
+            return self._descriptors[-1][0]
+        if not _holds_tensors(argument):
+            return self._add(argument)
+        first, *others = map(self._place, argument)
+        members = operator.itemgetter(first, *others) if others else lambda values: (values[first],)
+        self._groups.append((self._add(), type(argument), members))
+        return self._groups[-1][0]
+
     def _place_tensor(self, view: Tensor) -> int:
-        place = int(view.storage_offset()) * view.itemsize // _REGION
-        whole: Any = self._scratch[place] if place in self._scratch else self._inputs[place]
-        skipped, dtype = view.storage_offset() * view.itemsize // whole.itemsize - whole.storage_offset(), view.dtype
         if not view.numel():
-            return self._make(lambda _, device: torch.empty(0, dtype=dtype, device=device))
-        if not skipped and dtype == whole.dtype:
-            return place
-        size = (max(view.itemsize // whole.itemsize, 1),)
+            return self._add(torch.empty(0, dtype=view.dtype, device="cpu"))  # a null pointer on any device
+        assert view.untyped_storage().nbytes() >= _REGION, "a script's tensors are stand-ins, or kept"
+        start = int(view.storage_offset()) * view.itemsize
+        whole: Any = self._sources[start // _REGION]
+        target = start // _REGION, start - whole.storage_offset() * whole.itemsize, view.dtype
+        for pointer in self._pointers:
+            if pointer[1:] == target:
+                return pointer.place
+        self._pointers.append(_Pointer(self._add(), *target))
+        return self._pointers[-1].place
 
-        def first_element(values: list, _: torch.device) -> Tensor:
-            return values[place].as_strided(size, (1,), values[place].storage_offset() + skipped).view(dtype)
 
-        return self._make(first_element)
+def _is_descriptor(argument: Any) -> bool:
+    return hasattr(argument, "block_shape") and hasattr(argument, "base")  # Triton's or Gluon's
 
 
 def _holds_tensors(argument: Any) -> bool:
-    return any(map(_holds_tensors, argument)) if isinstance(argument, tuple) else isinstance(argument, Tensor)
+    if isinstance(argument, tuple):
+        return any(map(_holds_tensors, argument))
+    return isinstance(argument, Tensor) or _is_descriptor(argument)
+
+
+def _addresses(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return argument.data_ptr()
+    return tuple(map(_addresses, argument)) if isinstance(argument, tuple) and _holds_tensors(argument) else argument
