@@ -33,6 +33,14 @@ def test_hot_loops_on_hopper(name):
         assert not binary.ptxas_warnings
 
 
+def test_a_mixed_batch_releases_its_parts_before_it_counts_them():
+    case = next(case for case in KEY_CASES.values() if case.name.startswith("mixed"))
+    *_, last = compile_case(case, 90)
+    before, after = last.ptx.split("atom.global.gpu.acq_rel.add")
+    assert before.rindex("bar.sync") > before.rindex("st.global")
+    assert after.index("bar.sync") < after.index("ld.global")
+
+
 @pytest.mark.parametrize("arch", [80, 100])
 @pytest.mark.parametrize("name", ["mixed", "fp8", "MLA"])
 def test_other_cards(name, arch):

@@ -10,7 +10,7 @@ import triton_ascend_port as tap
 from perf.attention import Step, mla, steps
 from tests.support.traffic import Traffic, count_traffic
 from triton_ascend_port.attention.kernels.schedule import HEADER, MIN_SHARE, RECORD, TILE_COST
-from triton_ascend_port.runtime import CARDS, CPU, assume, cdiv
+from triton_ascend_port.runtime import CARDS, CPU, assume, cdiv, interleaved
 from triton_ascend_port.runtime.interpreter import executed_by, interpret
 from triton_ascend_port.runtime.launcher import diverted
 
@@ -121,10 +121,21 @@ def test_keys_outside_a_window_are_not_loaded(device):
     assert traffic.loaded(batch.k) == 100 * batch.k[0, 0].nbytes
 
 
-def test_a_reused_schedule_leaves_two_launches_for_decode(device):
-    batch = PagedBatch(device, [1, 1], [30, 200])
+@pytest.mark.parametrize(("query_lens", "second"), [([1, 1], "merge_parts_kernel"), ([1, 70], "attention_kernel")])
+def test_a_reused_schedule_leaves_two_launches(device, query_lens, second):
+    batch = PagedBatch(device, query_lens, [30, 200])
     schedule = tap.AttentionSchedule(batch.lengths)
     batch.run(lengths=schedule)
     with count_traffic() as traffic:
         batch.run(lengths=schedule)
-    assert traffic.kernels == ["attention_kernel", "merge_parts_kernel"]
+    assert traffic.kernels == ["attention_kernel", second]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_mixed_batch_merges_the_same_bits_whichever_program_comes_last(device, seed):
+    batch = PagedBatch(device, [1, 70, 2, 1], [1500, 700, 600, 0], kv_heads=1, heads=2, dim=16)
+    with assume(CPU._replace(sm_count=3 + seed)):
+        in_order = batch.run(causal=True)
+        with interleaved(seed):
+            assert torch.equal(batch.run(causal=True), in_order)
+    batch.check(in_order, causal=True)

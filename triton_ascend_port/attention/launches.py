@@ -89,11 +89,10 @@ def write_launches(
 
     if demand is not None:
         table_stride = 0 if x.page_table is None else x.page_table.stride(0)
-        scratches = [
-            _launch(call, kv, output, height.tiling, table, table_stride)
-            for height, table in zip(demand.heights, tables, strict=True)
-        ]
-        _merge(call, kv, output, scratches)
+        scratch = None
+        for height, table in zip(demand.heights, tables, strict=True):
+            scratch = _launch(call, kv, output, height.tiling, table, table_stride, earlier=scratch)
+        _merge(call, kv, output, scratch)
     else:
         first, last = options.band_first, options.band_last
         span = shapes.kv_rows if first is None or last is None else max(last - first + 1, 0)
@@ -231,7 +230,7 @@ def _attend_uniformly(
     footprint = _footprint(call.shapes, call.scoring, kv, is_prefix)
     tiling = plan.tiling(min(rows, 128), footprint, call.card)
     line = plan.line(sequences, rows, call.shapes.key.heads, keys, span, tiling, footprint.key_bytes)
-    _merge(call, kv, output, [_launch(call, kv, output, tiling, line, 0, is_prefix)])
+    _merge(call, kv, output, _launch(call, kv, output, tiling, line, 0, is_prefix))
 
 
 def _launch(
@@ -242,8 +241,12 @@ def _launch(
     work: Tensor | plan.Line,
     table_stride: int,
     is_prefix: bool = False,
+    earlier: Scratch | None = None,
 ) -> Scratch | None:
-    """Launch attention over a table's tiles or a uniform line. Returns the parts that are left to merge."""
+    """Launch attention over a table's tiles or a uniform line. Returns the parts that are left to merge.
+
+    Given an `earlier` launch's parts, it merges those and its own.
+    """
     shapes, block_v = call.shapes, _width(kv.value)
     table, line = (work, plan.Line(0, 0, 0, 0, tiling.programs, True)) if isinstance(work, Tensor) else (None, work)
     scratch = None
@@ -258,19 +261,25 @@ def _launch(
         attention_kernel,
         (line.programs,),
         *(call.query, kv, call.scoring, output, call.lengths, call.band),
-        *(table, scratch and scratch.records, call.status, table_stride, shapes.key.heads),
+        *(
+            table,
+            scratch and scratch.records,
+            earlier and (earlier, scratch),
+            call.status,
+            table_stride,
+            shapes.key.heads,
+        ),
         *line[:4],
         *shapes[:6],
         SPEC=spec,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
-    return scratch
+    return None if earlier else scratch
 
 
-def _merge(call: _Call, kv: KeysAndValues, output: Output, scratches: Sequence[Scratch | None]) -> None:
-    if cut := tuple(scratch for scratch in scratches if scratch is not None):
-        programs = max(scratch.programs for scratch in cut)
-        chunks = max(scratch.BLOCK_M.value // scratch.ROWS.value for scratch in cut)
-        grid = (chunks, programs, len(cut))
-        call.script.launch(merge_parts_kernel, grid, cut, output, DIM=call.shapes.value.dim, BLOCK_V=_width(kv.value))
+def _merge(call: _Call, kv: KeysAndValues, output: Output, scratch: Scratch | None) -> None:
+    if scratch is not None:
+        grid = (scratch.BLOCK_M.value // scratch.ROWS.value, scratch.programs)
+        sizes = {"DIM": call.shapes.value.dim, "BLOCK_V": _width(kv.value)}
+        call.script.launch(merge_parts_kernel, grid, scratch, output, **sizes)

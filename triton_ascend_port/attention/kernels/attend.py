@@ -7,7 +7,7 @@ from ...runtime import message_code, report
 from .arguments import Band, KeysAndValues, LengthTables, Output, Query, Scoring, Sizes, Spec
 from .cache import Source, find_slots, has_bad_page, load_block
 from .output import finish
-from .parts import store_part, store_part_count
+from .parts import merge_both_launches, store_part, store_part_count
 from .rows import KEYLESS, place_tile
 from .schedule import TILE_COST, Tile, listed_tile, my_share, owner, uniform_tile
 from .scores import apply_band, apply_planes, apply_tree, find_tree, load_queries, score
@@ -28,6 +28,7 @@ def attention_kernel(
     band: Band,
     table: tl.tensor | None,
     records: tl.tensor | None,
+    merged: tl.tuple | None,
     status: tl.tensor,
     table_stride: tl.tensor,
     heads: tl.tensor,
@@ -43,7 +44,10 @@ def attention_kernel(
     max_positions: tl.tensor | None,
     SPEC: tl.constexpr,
 ) -> None:
-    """With `records`, a program takes its share of the schedule. Without, it takes one whole tile."""
+    """With `records`, a program takes its share of the schedule. Without, it takes one whole tile.
+
+    `merged` is the scratch of an earlier launch and of this one, if this one must merge both.
+    """
     count, parts = 1, 0
     if records is not None:
         share = my_share(table, heads, tiles, tile_length)
@@ -87,6 +91,8 @@ def attention_kernel(
                 parts = owner(share, tile.start + tile.length - 1) - tl.program_id(0) + 1
     if records is not None:
         store_part_count(records, parts, SPEC.BLOCK_M, SPEC.BLOCK_V)
+    if merged is not None:
+        merge_both_launches(merged[0], merged[1], table, share, parts, output, SPEC)
 
 
 @triton.jit

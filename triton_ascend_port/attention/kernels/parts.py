@@ -3,6 +3,8 @@
 Each program has one record, with room for two parts. Part 0 is the start of a tile that later programs continue, and
 comes with the tile's rows and its number of parts. Part 1 continues an earlier program's tile. Parts are merged in the
 order of their programs, so the result is the same on every run.
+
+The merge is a launch of its own, but for a mixed batch, where the second of the two attention launches does it.
 """
 
 from typing import NamedTuple
@@ -10,9 +12,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .arguments import Output
+from .arguments import Output, Spec
 from .output import finish
 from .rows import ABSENT, Rows
+from .schedule import Share, listed_tile, owner
 from .softmax import FLOOR, combine, normalized
 
 
@@ -28,7 +31,7 @@ class Scratch(NamedTuple):
 
 @triton.constexpr_function
 def record_size(block_m: int, block_v: int) -> int:
-    """In 32-bit words: two outputs, two log-sum-exps, the four members of `Rows`, and the count with its padding."""
+    """In 32-bit words: two outputs, two log-sum-exps, the four members of `Rows`, the count, and 31 tallies."""
     return 2 * block_m * block_v + 6 * block_m + 32
 
 
@@ -65,35 +68,64 @@ def store_part(records: tl.tensor, continues: tl.tensor, rows: Rows, out: tl.ten
 
 @triton.jit
 def store_part_count(records: tl.tensor, count: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr) -> None:
-    """Every program says into how many parts the tile that it left unfinished is cut, or 0."""
-    _store_integers(_record(records, tl.program_id(0), BLOCK_M, BLOCK_V)[3], count)
+    """Every program says into how many parts the tile that it left unfinished is cut, or 0, and clears its tallies."""
+    word = tl.arange(0, 32)
+    _store_integers(_record(records, tl.program_id(0), BLOCK_M, BLOCK_V)[3] + word, tl.where(word == 0, count, 0))
 
 
 @triton.jit
-def merge_parts_kernel(scratches: tl.tuple, output: Output, DIM: tl.constexpr, BLOCK_V: tl.constexpr) -> None:
-    """The grid is (row chunks, programs, launches), as large as any of the launches needs."""
-    for launch in tl.static_range(len(scratches)):
-        if tl.program_id(2) == launch:
-            _merge(scratches[launch], output, DIM, BLOCK_V)
+def merge_parts_kernel(scratch: Scratch, output: Output, DIM: tl.constexpr, BLOCK_V: tl.constexpr) -> None:
+    """The grid is (row chunks, programs)."""
+    _merge(scratch, tl.program_id(1), tl.program_id(0), output, DIM, BLOCK_V)
 
 
 @triton.jit
-def _merge(scratch: Scratch, output: Output, DIM: tl.constexpr, BLOCK_V: tl.constexpr) -> None:
+def merge_both_launches(
+    earlier: Scratch, own: Scratch, table: tl.tensor, share: Share, parts: tl.tensor, output: Output, SPEC: Spec
+) -> None:
+    """The end of a program that has cut a tile into `parts`, or 0. Nobody waits.
+
+    The earlier launch's tiles are tall, and all programs share their merge. One of this launch's is merged by the last
+    of its programs to get here, which is the one that brings its tally back to zero.
+    """
+    me = tl.program_id(0)
+    continued = me  # the program that started the tile which this one continued, if there is one
+    if share.tile_count > 0:
+        continued = owner(share, listed_tile(table, share.first_tile).start)
+    tl.debug_barrier()  # one thread releases the stores of all
+    for turn in range(2):
+        starter, change = tl.where(turn == 0, continued, me), tl.where(turn == 0, 1, 1 - parts)
+        if tl.where(turn == 0, continued < me, parts > 0):
+            counted = _record(earlier.records, starter % earlier.programs, earlier.BLOCK_M, SPEC.BLOCK_V)[3]
+            tally = (counted + 1 + starter // earlier.programs).to(tl.pointer_type(tl.int32))
+            if tl.atomic_add(tally, change, sem="acq_rel", scope="gpu") + change == 0:
+                for chunk in range(own.BLOCK_M // own.ROWS):
+                    _merge(own, starter, chunk, output, SPEC.VALUE_DIM, SPEC.BLOCK_V)
+
+    CHUNKS: tl.constexpr = earlier.BLOCK_M // earlier.ROWS
+    for item in range(me, earlier.programs * CHUNKS, tl.num_programs(0)):
+        program = tl.cast(item, tl.int32) // CHUNKS
+        _merge(earlier, program, item - program * CHUNKS, output, SPEC.VALUE_DIM, SPEC.BLOCK_V)
+
+
+@triton.jit
+def _merge(
+    scratch: Scratch, program: tl.tensor, chunk: tl.tensor, output: Output, DIM: tl.constexpr, BLOCK_V: tl.constexpr
+) -> None:
+    """One chunk of the rows of the tile that `program` left unfinished."""
     M: tl.constexpr = scratch.BLOCK_M
-    program, first_row = tl.program_id(1), tl.program_id(0) * scratch.ROWS
-    if (program < scratch.programs) & (first_row < M):
-        _, _, members, counted = _record(scratch.records, program, M, BLOCK_V)
-        count = _load_integers(counted)
-        if count > 0:
-            row = first_row + tl.arange(0, scratch.ROWS)
-            batch, token = _load_integers(members + row), _load_integers(members + M + row)
-            rows = Rows(batch, token, _load_integers(members + 2 * M + row), _load_integers(members + 3 * M + row))
-            out = tl.zeros((scratch.ROWS, BLOCK_V), tl.float32)
-            lse = tl.full((scratch.ROWS,), -float("inf"), tl.float32)
-            for first in range(0, count, scratch.PARTS):
-                merged, merged_lse = _merge_some(scratch, program, first, count, row, rows.kind != ABSENT, BLOCK_V)
-                out, lse = combine(out, lse, merged, merged_lse)
-            finish(output, rows, out, lse, DIM)
+    _, _, members, counted = _record(scratch.records, program, M, BLOCK_V)
+    count = _load_integers(counted)
+    if count > 0:
+        row = chunk * scratch.ROWS + tl.arange(0, scratch.ROWS)
+        batch, token = _load_integers(members + row), _load_integers(members + M + row)
+        rows = Rows(batch, token, _load_integers(members + 2 * M + row), _load_integers(members + 3 * M + row))
+        out = tl.zeros((scratch.ROWS, BLOCK_V), tl.float32)
+        lse = tl.full((scratch.ROWS,), -float("inf"), tl.float32)
+        for first in range(0, count, scratch.PARTS):
+            merged, merged_lse = _merge_some(scratch, program, first, count, row, rows.kind != ABSENT, BLOCK_V)
+            out, lse = combine(out, lse, merged, merged_lse)
+        finish(output, rows, out, lse, DIM)
 
 
 @triton.jit
