@@ -1,9 +1,10 @@
-"""What a sweep is made of. Each operator's module has a `cases(tiny)` that lists its own, most informative first."""
+"""What a sweep is made of. Each sweep's module has a `cases(tiny, draw)` that lists its own, most informative first."""
 
 import importlib
+import random
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +17,17 @@ Run = Callable[[], Any]
 
 
 class Setting(NamedTuple):
-    device: torch.device  # `meta` when the case is only compiled
+    device: torch.device  # `meta` when nothing is run
     group: Group | None = None  # for a case that has `ranks`
+
+
+class Entry(NamedTuple):
+    """One way for a user to make a case's call."""
+
+    interface: str
+    op: str  # the public name
+    run: Run
+    result: Callable[[Any], Any] = lambda returned: returned  # what the trial's `check` expects
 
 
 @dataclass(frozen=True)
@@ -31,26 +41,75 @@ class Trial:
     parts: Mapping[str, Run] = field(default_factory=dict)  # also timed, but no peers: compute alone, say
     bytes_moved: int = 0  # the least that must cross the memory bus
     flops: int = 0
+    others: Callable[[], Iterable[Entry]] = tuple  # builds the same call through the other interfaces
+
+
+Build = Callable[[Setting], Trial]
 
 
 @dataclass(frozen=True)
 class Case:
-    op: str  # the public function's name
+    op: str  # the public name
     name: str
-    build: Callable[[Setting], Trial]
+    build: Build
     ranks: int = 0  # how many ranks to imitate when there is no torchrun; 0 for an operator with no group
     eager: bool = False  # wall time of eager calls, rather than device time in a graph
     key: bool = False  # one of the few that stand for the operator: `perf.resources` compiles these
+    interface: str = "tap"  # that of the trial's `ours`
+    everywhere: bool = False  # also through the trial's `others`, and through torch.compile
+    host: str | None = None  # `perf.host_overhead` times it, and puts this after the op's name
+    tenth: Build | None = None  # the same case at a tenth of the size, to see how time and memory grow
+    facts: Mapping[str, Any] = field(default_factory=dict)  # by which `targets.py` finds its targets
+
+    def entries(self, trial: Trial) -> list[Entry]:
+        return [Entry(self.interface, self.op, trial.ours), *(trial.others() if self.everywhere else ())]
 
 
-def cases_of(sweep: str, *, tiny: bool = False) -> list[Case]:
+def everywhere(case: Case) -> Case:
+    return replace(case, everywhere=True)
+
+
+def eagerly(case: Case, host: str | None = "") -> Case:
+    """A small case by wall time through every interface, which is where they differ."""
+    return replace(case, name=f"{case.name}, eager", eager=True, everywhere=True, key=False, host=host)
+
+
+def drawn(cases: Iterable[Case]) -> list[Case]:
+    """Marks cases whose shapes came from the seed. Nothing is tuned to them, and no target holds for them."""
+    return [replace(case, name=f"drawn, {case.name}", facts={}) for case in cases]
+
+
+def tenfold(usual: Case, large: Case) -> Case:
+    return replace(large, name=f"tenfold, {large.name}", tenth=usual.build, key=False)
+
+
+def cases_of(sweep: str, *, tiny: bool = False, seed: int = 0) -> list[Case]:
     """`tiny` cases take the same paths on shapes that the CPU runs in a second. Their times mean nothing."""
-    return importlib.import_module(f"perf.{sweep}").cases(tiny)
+    unique: dict[tuple[str, str], Case] = {}
+    for case in importlib.import_module(f"perf.{sweep}").cases(tiny, random.Random(seed)):
+        unique.setdefault((case.op, case.name), case)
+    return list(unique.values())
 
 
-def matching(cases: list[Case], pattern: str) -> list[Case]:
+def matching(cases: Iterable[Case], pattern: str) -> list[Case]:
     return [case for case in cases if re.search(pattern, f"{case.op} {case.name}")]
 
 
+def all_cases() -> list[Case]:
+    return [case for sweep in SWEEPS for case in cases_of(sweep)]
+
+
 def key_cases(pattern: str = "") -> list[Case]:
-    return matching([case for sweep in SWEEPS for case in cases_of(sweep) if case.key], pattern)
+    return matching([case for case in all_cases() if case.key], pattern)
+
+
+def fused(function: Callable, device: torch.device) -> Callable:
+    """A peer's torch code in as few kernels as the compiler can make it, specialised for its shapes."""
+    if device.type != "cuda":
+        return function
+    torch.compiler.reset()  # a sweep has more shapes than one function may be compiled for
+    return torch.compile(function, dynamic=False)
+
+
+def log_uniform(draw: random.Random, least: int, most: int, multiple: int = 1) -> int:
+    return multiple * round(least * (most / least) ** draw.random() / multiple)

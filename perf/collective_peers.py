@@ -12,20 +12,23 @@ import torch.nn.functional as F
 
 from triton_ascend_port.symmetric import Group
 
-from .cases import Run
+from .cases import Run, fused
 
 Peers = dict[str, Callable[[], Run]]
 
 
-def of_gather(x: torch.Tensor, weight: torch.Tensor, group: Group) -> Peers:
+def of_gather(x: torch.Tensor, weight: torch.Tensor | None, group: Group) -> Peers:
     def nccl() -> Run:
         members, whole = _members(group, x), x.new_empty(group.size() * len(x), x.shape[1])
 
         def run() -> torch.Tensor:
             dist.all_gather_into_tensor(whole, x, members)
-            return F.linear(whole, weight)
+            return whole if weight is None else F.linear(whole, weight)
 
         return run
+
+    if weight is None:
+        return {"NCCL": nccl}
 
     def symm_mem(multicast: bool) -> Run:
         name = _symmetric_name(group, x)
@@ -55,14 +58,13 @@ def of_reduce(
     shape = x.shape if weight is None else (len(x), len(weight))
 
     def around(staged: torch.Tensor, reduce: Callable[[], torch.Tensor]) -> Run:
-        finish = torch.compile(_add_rms_norm, dynamic=False) if x.is_cuda else _add_rms_norm
+        finish = fused(_add_rms_norm, x.device)
 
         def run() -> object:
             if weight is not None:
                 torch.mm(x, weight.T, out=staged)
             return finish(reduce(), *norm) if norm else reduce()
 
-        torch.compiler.reset()  # or torch stops compiling after a few shapes
         staged.zero_()
         return run
 
@@ -84,7 +86,7 @@ def of_reduce(
         return around(staged, partial(getattr(torch.ops.symm_mem, operator), staged, "sum", name))
 
     return {
-        "NCCL + cuBLAS" if weight is not None else "NCCL + norm": nccl,
+        "NCCL + cuBLAS" if weight is not None else "NCCL + norm" if norm else "NCCL": nccl,
         "symm_mem one shot": partial(symm_mem, "one_shot_all_reduce"),
         "symm_mem two shots": partial(symm_mem, "two_shot_all_reduce_"),
         "symm_mem multicast": partial(symm_mem, "multimem_all_reduce_"),

@@ -4,6 +4,7 @@ Under torchrun a layer is split over the ranks that there are, so run it with 2,
 are threads on one GPU, which shows fixed costs and nothing about NVLink.
 """
 
+import random
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -16,11 +17,13 @@ import triton_ascend_port as tap
 from triton_ascend_port.reference import collectives as reference
 from triton_ascend_port.symmetric import Group, LocalRank
 
+from . import collective_entries as entries
 from . import collective_peers as peers
-from .cases import Case, Setting, Trial
+from .cases import Case, Setting, Trial, drawn, eagerly, everywhere, log_uniform, tenfold
 from .sweep import main
 
 HIDDEN, MLP, QKV = 8192, 28672, 10240
+REDUCTIONS = ("matmul_all_reduce", "matmul_all_reduce_rms_norm", "matmul_reduce_scatter")
 TOKENS = (4096, 16, 1024, 64, 16384, 1, 256)
 ASCEND_GATHERS = (  # ranks, M, K, N
     *((2, 2048, 2048, 1024), (2, 4096, 4096, 2048), (2, 4096, 4096, 4096), (2, 8192, 4096, 4096)),
@@ -28,58 +31,72 @@ ASCEND_GATHERS = (  # ranks, M, K, N
 )
 
 
-def cases(tiny: bool) -> list[Case]:
+def cases(tiny: bool, draw: random.Random) -> list[Case]:
     hidden, mlp, qkv, large = (128, 256, 64, 136) if tiny else (HIDDEN, MLP, QKV, 4096)
+    many = 2 if tiny else 4
 
-    def gather(m: int, name: str, n: int, key: bool = False) -> Case:
-        return Case("all_gather_matmul", f"{name} M={m}", partial(_gather, m, hidden, n, True), 2, key=key)
+    def gather(m: int, name: str, n: int, k: int = hidden, key: bool = False) -> Case:
+        facts = {"kind": "dense", "M": m}
+        return Case("all_gather_matmul", f"{name} M={m}", partial(_gather, m, k, n, True), 2, key=key, facts=facts)
 
-    def reduce(op: str, m: int, name: str, k: int, key: bool = False) -> Case:
-        return Case(op, f"{name} M={m}", partial(_reduce, op, m, k, hidden, True), 4, key=key)
+    def reduce(op: str, m: int, name: str, k: int, n: int = hidden, key: bool = False) -> Case:
+        facts = {"kind": "dense", "M": m}
+        return Case(op, f"{name} M={m}", partial(_reduce, op, m, k, n, True), many, key=key, facts=facts)
 
-    def norm(m: int, key: bool = False) -> Case:
-        return Case("all_reduce_rms_norm", f"M={m}", partial(_norm, m, hidden), 4, key=key)
+    def bare(op: str, m: int, key: bool = False) -> Case:
+        return Case(op, f"M={m}", partial(_without_matmul, op, m, hidden), many, key=key, facts={"M": m})
 
     def decoded(m: int, bits: int, k: int, key: bool = False) -> Case:
-        name = f"one GPU, int{bits} weights, M={m} K={k}"
-        return Case("matmul_all_reduce", name, partial(_decoded, m, k, hidden, bits), key=key)
+        name, facts = f"one GPU, int{bits} weights, M={m} K={k}", {"kind": f"int{bits}", "M": m}
+        return Case("matmul_all_reduce", name, partial(_decoded, m, k, hidden, bits), key=key, facts=facts)
 
     def preset(m: int, n: int) -> Case:
-        return Case("all_gather_matmul", f"one GPU, flags set, M={m} N={n}", partial(_preset, m, hidden, n))
+        name, facts = f"one GPU, flags set, M={m} N={n}", {"kind": "flags set", "M": m}
+        return Case("all_gather_matmul", name, partial(_preset, m, hidden, n), facts=facts)
 
-    def sparse(op: str, n: int, k: int) -> Case:
-        return Case(op, f"2:4 sparse M={large}", partial(_sparse, op, large, n, k), 2)
+    def sparse(op: str, m: int, n: int, k: int) -> Case:
+        return Case(op, f"2:4 sparse M={m}", partial(_sparse, op, m, n, k), 2)
+
+    def fused(m: int) -> list[Case]:
+        return [gather(m, "gate_up", 2 * mlp), *(reduce(op, m, "down", mlp) for op in REDUCTIONS)]
 
     found = [
         preset(large, mlp // 4),
         decoded(16, 4, mlp // 2, key=True),
         decoded(16, 8, mlp // 2),
-        gather(large, "gate_up", 2 * mlp, key=True),
-        reduce("matmul_all_reduce", large, "down", mlp, key=True),
-        reduce("matmul_all_reduce_rms_norm", 8, "down", mlp, key=True),
-        reduce("matmul_reduce_scatter", large, "down", mlp, key=True),
-        norm(64, key=True),
-        sparse("all_gather_matmul", 2 * mlp, hidden),
-        sparse("matmul_all_reduce", hidden, mlp),
+        everywhere(gather(large, "gate_up", 2 * mlp, key=True)),
+        everywhere(reduce("matmul_all_reduce", large, "down", mlp, key=True)),
+        everywhere(reduce("matmul_all_reduce_rms_norm", 8, "down", mlp, key=True)),
+        everywhere(reduce("matmul_reduce_scatter", large, "down", mlp, key=True)),
+        bare("all_reduce_rms_norm", 64, key=True),
+        everywhere(sparse("all_gather_matmul", large, 2 * mlp, hidden)),
+        everywhere(sparse("matmul_all_reduce", large, hidden, mlp)),
+        *(eagerly(bare(op, 16)) for op in ("all_gather", "all_reduce")),
+        eagerly(decoded(16, 4, mlp // 2), "int4"),
     ]
-    if not tiny:
-        found += [preset(2048, mlp // 4), preset(4096, qkv // 8), norm(1024), norm(1), norm(16), norm(4096)]
-        found += [decoded(m, bits, k) for k in (mlp // 2, mlp // 8) for m in (1, 32) for bits in (4, 8)]
-        for m in TOKENS:
-            even = max(m, 8)  # every rank needs a row
-            found += [gather(even, "gate_up", 2 * mlp), gather(even, "qkv", qkv)]
-            for name, k in (("down", mlp), ("o", hidden)):
-                found += [reduce("matmul_all_reduce", m, name, k), reduce("matmul_all_reduce_rms_norm", m, name, k)]
-                found += [reduce("matmul_reduce_scatter", even, name, k)]
-        for ranks, m, k, n in ASCEND_GATHERS:
-            build = partial(_gather, m, k, n, False)
-            found += [Case("all_gather_matmul", f"Ascend's {m}x{k}x{n}", build, ranks)]
-        build = partial(_reduce, "matmul_all_reduce", 5416, 6144, 1408, False)
-        found += [Case("matmul_all_reduce", "Ascend's 5416x6144x1408", build, 8)]
-    unique: dict[tuple[str, str], Case] = {}
-    for case in found:
-        unique.setdefault((case.op, case.name), case)
-    return list(unique.values())
+    if tiny:
+        return [*found, tenfold(bare("all_reduce", 2), bare("all_reduce", 20))]
+    found += [*map(eagerly, fused(16)), eagerly(bare("all_reduce_rms_norm", 16))]
+    found += [eagerly(sparse("all_gather_matmul", 16, 2 * mlp, hidden), "2:4")]
+    found += [eagerly(sparse("matmul_all_reduce", 16, hidden, mlp), "2:4")]
+    found += [preset(2048, mlp // 4), preset(4096, qkv // 8)]
+    found += [everywhere(bare(op, 1024)) for op in ("all_reduce_rms_norm", "all_gather", "all_reduce")]
+    found += [bare("all_reduce_rms_norm", m) for m in (1, 16, 4096)]
+    found += [decoded(m, bits, k) for k in (mlp // 2, mlp // 8) for m in (1, 32) for bits in (4, 8)]
+    found += [everywhere(reduce("matmul_all_reduce_rms_norm", large, "down", mlp))]
+    found += map(tenfold, fused(2048), fused(20480))
+    for op in REDUCTIONS:
+        m, n, k = (log_uniform(draw, *limits) for limits in ((8, 8192, 8), (2048, 16384, 128), (2048, 16384, 128)))
+        found += drawn([gather(m, f"N={n} K={k}", n, k), reduce(op, m, f"N={n} K={k}", k, n)])
+    for m in TOKENS:
+        even = max(m, 8)  # every rank needs a row
+        found += [gather(even, "gate_up", 2 * mlp), gather(even, "qkv", qkv)]
+        for name, k in (("down", mlp), ("o", hidden)):
+            found += [reduce(op, even if op.endswith("scatter") else m, name, k) for op in REDUCTIONS]
+    for ranks, m, k, n in ASCEND_GATHERS:
+        found += [Case("all_gather_matmul", f"Ascend's {m}x{k}x{n}", partial(_gather, m, k, n, False), ranks)]
+    build = partial(_reduce, "matmul_all_reduce", 5416, 6144, 1408, False)
+    return [*found, Case("matmul_all_reduce", "Ascend's 5416x6144x1408", build, 8)]
 
 
 def _gather(m: int, k: int, n: int, split: bool, setting: Setting) -> Trial:
@@ -93,7 +110,9 @@ def _gather(m: int, k: int, n: int, split: bool, setting: Setting) -> Trial:
         lambda out: _assert_close(out, F.linear(whole, weight)),
         peers.of_gather(x, weight, group),
         _modes(run),
-        flops=2 * m * weight.numel(),
+        weight.nbytes,
+        2 * m * weight.numel(),
+        partial(entries.of_dense, "all_gather_matmul", x, weight, (), group),
     )
 
 
@@ -117,7 +136,8 @@ def _reduce(op: str, m: int, k: int, n: int, split: bool, setting: Setting) -> T
 
     run = partial(getattr(tap, op), x, weight, *(norm or ()), group)
     rivals = peers.of_scatter(x, weight, group) if op.endswith("scatter") else peers.of_reduce(x, weight, norm, group)
-    return Trial(run, check, rivals, _modes(run), weight.nbytes, 2 * m * weight.numel())
+    others = partial(entries.of_dense, op, x, weight, norm or (), group)
+    return Trial(run, check, rivals, _modes(run), weight.nbytes, 2 * m * weight.numel(), others)
 
 
 def _sparse(op: str, m: int, n: int, k: int, setting: Setting) -> Trial:
@@ -128,6 +148,7 @@ def _sparse(op: str, m: int, n: int, k: int, setting: Setting) -> Trial:
 
     def operands(rank: int) -> tuple[torch.Tensor, torch.Tensor]:
         x, weight = _normal(2 * rank, device, m, k), _normal(2 * rank + 1, device, n, k)
+        x[:, 0] = 127 / 8  # so that quantising it changes nothing
         return (8 * x).round(), tap.prune_2_4((8 * weight).round())
 
     x, dense = operands(rank)
@@ -138,20 +159,31 @@ def _sparse(op: str, m: int, n: int, k: int, setting: Setting) -> Trial:
         else:
             _assert_close(out, reference.all_reduce([F.linear(*operands(each)) for each in range(world)]))
 
-    run = partial(getattr(tap, op), x.to(torch.int8), tap.SparseWeight.from_dense(dense.to(torch.int8)), group)
+    weight = tap.SparseWeight.from_dense(dense.to(torch.int8))
+    run = partial(getattr(tap, op), x.to(torch.int8), weight, group)
     rivals = peers.of_gather(x, dense, group) if gathers else peers.of_reduce(x, dense, None, group)
-    return Trial(run, check, rivals, _modes(run))
-
-
-def _norm(m: int, n: int, setting: Setting) -> Trial:
-    group, device = _prepared(setting), setting.device
-    partials, norm = _normal(0, device, group.size(), m, n), (_normal(1, device, m, n), _normal(2, device, n))
-    x = partials[group.rank()]
+    flops = 2 * m * n * k * (world if gathers else 1)
     return Trial(
-        partial(tap.all_reduce_rms_norm, x, *norm, group),
-        lambda out: _assert_close(out[1], reference.add_rms_norm(reference.all_reduce(list(partials)), *norm)[1]),
-        peers.of_reduce(x, None, norm, group),
-        {"all_reduce alone": partial(tap.all_reduce, x, group)},
+        run, check, rivals, _modes(run), weight.nbytes, flops, partial(entries.of_sparse, op, x, weight, group)
+    )
+
+
+def _without_matmul(op: str, m: int, n: int, setting: Setting) -> Trial:
+    group, device = _prepared(setting), setting.device
+    partials = _normal(0, device, group.size(), m, n)
+    norm = (_normal(1, device, m, n), _normal(2, device, n)) if op.endswith("norm") else None
+    x, gathers = partials[group.rank()], op == "all_gather"
+
+    def check(out: Any) -> None:
+        want = partials.flatten(0, 1) if gathers else reference.all_reduce(list(partials))
+        _assert_close(*((out[1], reference.add_rms_norm(want, *norm)[1]) if norm else (out, want)))
+
+    return Trial(
+        partial(getattr(tap, op), x, *(norm or ()), group),
+        check,
+        peers.of_gather(x, None, group) if gathers else peers.of_reduce(x, None, norm, group),
+        {"all_reduce alone": partial(tap.all_reduce, x, group)} if norm else {},
+        bytes_moved=x.nbytes * (1 + group.size() if gathers else 4 if norm else 2),
     )
 
 
@@ -171,11 +203,13 @@ def _decoded(m: int, k: int, n: int, bits: int, setting: Setting) -> Trial:
     scale = _normal(2, device, n, k // group_size if group_size else 1).abs()
     weight = tap.QuantizedWeight(tap.pack_int4(values) if bits == 4 else values, scale, group_size=group_size)
     cublas = partial(F.linear, x, reference.dequantize(values, scale, None, group_size, x.dtype))
+    group = LocalRank(0, 1)
     return Trial(
-        partial(tap.matmul_all_reduce, x, weight, LocalRank(0, 1)),
+        partial(tap.matmul_all_reduce, x, weight, group),
         lambda out: _assert_close(out, cublas()),
         {"bf16 cuBLAS": lambda: cublas},
         bytes_moved=weight.data.nbytes + scale.nbytes,
+        others=partial(entries.of_quantized, x, weight, group),
     )
 
 

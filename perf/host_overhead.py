@@ -1,9 +1,16 @@
-"""The Python of each operator's call, beside bare Triton launches of the same kernels. Needs no GPU."""
+"""The Python of each public call at decode sizes, beside bare Triton launches of the same kernels. Needs no GPU.
+
+Both run under a stand-in driver, on `meta` tensors. A call and its bare launches are timed in turns, so that noise
+hits both alike, and each figure is a median.
+"""
 
 import argparse
+import functools
 import json
+import re
+import statistics
 import time
-import timeit
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,44 +19,99 @@ from triton_ascend_port.runtime import dry_run
 from triton_ascend_port.runtime.launcher import diverted
 from triton_ascend_port.symmetric import LocalRank
 
-from .cases import Case, Run, Setting, key_cases
+from .cases import Case, Entry, Run, Setting, all_cases
+from .token_loops import Shape, exchange_for, native_steps, npu_steps
 
-_CALLS = 100
+Row = dict[str, Any]
+Round = list[Entry]  # calls that have to be made in this order, over and over
+
+META = torch.device("meta")
+_ROUNDS = 400
 
 
-def overhead(case: Case) -> dict[str, Any]:
+def overheads(pattern: str = "", rounds: int = _ROUNDS) -> Iterator[Row]:
+    """The calls whose "op interface" matches."""
+    sources = [functools.partial(_of_case, case) for case in all_cases() if case.host is not None]
+    for source in (*sources, _of_token_loops):
+        with dry_run(90):
+            wanted = [each for each in source() if any(_matches(pattern, entry) for entry in each)]
+            rows = [row for each in wanted for row in time_round(each, rounds)]
+        yield from rows
+
+
+def time_round(entries: Round, rounds: int) -> list[Row]:
+    for entry in entries:
+        entry.run()
+    launches = [_launches_of(entry.run) for entry in entries]
+    runs = [run for entry, its in zip(entries, launches, strict=True) for run in (entry.run, _bare(its))]
+    *times, clock = _medians([*runs, lambda: None], rounds)
+    return [
+        {"op": op, "interface": interface, "launches": len(its), "ours_us": ours, "bare_us": bare}
+        for (interface, op, *_), its, at in zip(entries, launches, range(0, len(times), 2), strict=True)
+        for ours, bare in [(round(time - clock, 2) for time in times[at : at + 2])]
+    ]
+
+
+def _matches(pattern: str, entry: Entry) -> bool:
+    return re.search(pattern, f"{entry.op} {entry.interface}") is not None
+
+
+def _of_case(case: Case) -> Iterator[Round]:
+    trial = case.build(Setting(META, LocalRank(0, case.ranks) if case.ranks else None))
+    for entry in case.entries(trial):
+        yield [entry._replace(op=f"{entry.op}, {case.host}" if case.host else entry.op)]
+
+
+def _of_token_loops() -> Iterator[Round]:
+    for int8, suffix in ((False, ""), (True, ", int8")):
+        shape = Shape(16, int8)
+        for rank in (0, 4):
+            group = LocalRank(rank, 8)
+            steps = native_steps(shape, group, exchange_for(shape, group, META))
+            yield [Entry("tap", op + suffix, step) for op, step in steps.items()]
+            steps = npu_steps(shape, group, META, schedulers=not int8)
+            yield [Entry("npu", op + suffix, step) for op, step in steps.items()]
+
+
+def _launches_of(run: Run) -> list[tuple]:
     launches: list[tuple] = []
+    with diverted(lambda *launched: launches.append(launched)):
+        run()
+    return launches
 
-    def bare() -> None:
+
+def _bare(launches: list[tuple]) -> Run:
+    def run() -> None:
         for kernel, grid, args, options in launches:
             kernel[grid](*args, **options)
 
-    with dry_run(90):
-        trial = case.build(Setting(torch.device("meta"), LocalRank(0, case.ranks) if case.ranks else None))
-        trial.ours()
-        with diverted(lambda *launched: launches.append(launched)):
-            trial.ours()
-        times = {"ours_us": _fastest(trial.ours), "bare_us": _fastest(bare)}
-    interface = "npu" if case.op.startswith("npu_") else "tap"
-    return {"op": case.op, "case": case.name, "interface": interface, "launches": len(launches), **times}
+    return run
 
 
-def _fastest(run: Run) -> float:
-    return min(timeit.repeat(run, timer=time.thread_time, number=_CALLS, repeat=9)) * 1e6 / _CALLS
+def _medians(runs: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
+    """In microseconds. The first quarter of the rounds warms up."""
+    samples: list[list[int]] = [[] for _ in runs]
+    for _ in range(rounds):
+        for run, its in zip(runs, samples, strict=True):
+            start = time.perf_counter_ns()
+            run()
+            its.append(time.perf_counter_ns() - start)
+    return [statistics.median(its[rounds // 4 :]) / 1e3 for its in samples]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m perf.host_overhead", description=__doc__)
-    parser.add_argument("--filter", default="", help="a regular expression over 'op case'")
+    parser.add_argument("--filter", default="", help="a regular expression over 'op interface'")
     parser.add_argument("--json", action="store_true", help="print a JSON list instead of a table")
     args = parser.parse_args()
-    rows = map(overhead, key_cases(args.filter))
+    rows = overheads(args.filter)
     if args.json:
         print(json.dumps(list(rows), indent=1))
         return
-    print(f"{'op':<28}{'case':<52}{'launches':>8}{'ours us':>9}{'bare us':>9}{'ratio':>7}")
-    for op, case, _, launches, ours, bare in (row.values() for row in rows):
-        print(f"{op:<28}{case:<52}{launches:>8}{ours:>9.1f}{bare:>9.1f}{ours / bare:>7.2f}", flush=True)
+    print(f"{'op':<50}{'interface':<11}{'launches':>8}{'ours us':>9}{'bare us':>9}{'ratio':>7}  at most 2x")
+    for op, interface, launches, ours, bare in (row.values() for row in rows):
+        met = ("yes" if ours <= 2 * bare else "NO") if interface in ("tap", "npu") else ""
+        print(f"{op:<50}{interface:<11}{launches:>8}{ours:>9.1f}{bare:>9.1f}{ours / bare:>7.2f}  {met}", flush=True)
 
 
 if __name__ == "__main__":
