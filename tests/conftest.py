@@ -7,6 +7,7 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # or one rank's stre
 import pytest
 import torch
 
+import triton_ascend_port as tap
 from tests.support.memory import poison_empty_tensors
 
 poison_empty_tensors()
@@ -43,3 +44,9 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_fault_left_for_the_next_test():
+    yield
+    tap.symmetric.buffer._unheard.clear()

@@ -319,6 +319,8 @@ def test_the_results_of_a_faulted_window_cannot_pass_for_real(int8, device, monk
         assert (batch.scales if int8 else batch.rows).isnan().all()
         assert (batch.offsets.any(), int(batch.layer), batch.origins.unique().tolist()) == (False, -1, [-1])
         assert worker.combine(tokens.weights).isnan().all()
+    with pytest.raises(tap.CommunicationError, match="rank 1 raised an exception"):
+        tap.check()
 
 
 def test_an_ffn_rank_that_raises_tells_the_workers(device):

@@ -1,8 +1,13 @@
 """Makes mistakes with memory visible."""
 
+import contextlib
 import mmap
 
 import torch
+from torch.overrides import TorchFunctionMode
+
+_GUARD, _GUARD_BYTES = 0xA5, 1 << 14
+_FACTORIES = (torch.empty, torch.empty_like, torch.zeros, torch.Tensor.new_empty, torch.Tensor.new_zeros)
 
 
 def poison_empty_tensors():
@@ -16,3 +21,32 @@ def lazy_zeros(*shape, dtype, device):
         return torch.zeros(shape, dtype=dtype, device=device)
     pages = mmap.mmap(-1, torch.Size(shape).numel() * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+
+@contextlib.contextmanager
+def guarded():
+    """Put guard bytes round every tensor that this thread makes in the block, and check them at its end.
+
+    That covers results and workspaces, and the windows of `run_local`. Yields the list of `(bytes, start, end)`.
+    """
+    with _Guards() as mode:
+        yield mode.made
+    for whole, start, end in mode.made:
+        for side, guard in ("before", whole[:start]), ("after", whole[end:]):
+            assert (guard == _GUARD).all(), f"a store landed {side} a tensor of {end - start} bytes"
+
+
+class _Guards(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.made = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        plain = function(*args, **(kwargs or {}))
+        if function not in _FACTORIES or plain.is_meta or plain.is_pinned():
+            return plain
+        nbytes = plain.untyped_storage().nbytes()
+        whole = torch.full((nbytes + 2 * _GUARD_BYTES,), _GUARD, dtype=torch.uint8, device=plain.device)
+        self.made.append((whole, _GUARD_BYTES, _GUARD_BYTES + nbytes))
+        offset = _GUARD_BYTES // plain.element_size()
+        return plain.new_empty(0).set_(whole.untyped_storage(), offset, plain.shape, plain.stride()).copy_(plain)

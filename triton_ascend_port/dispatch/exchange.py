@@ -18,7 +18,7 @@ from ..symmetric.memory import Rendezvous
 from .batch import Keys, batch_rows
 from .claim import Receiver, claim_rule
 from .combine import combine_rows
-from .idling import Lookout, this_process
+from .idling import Lookout
 from .layout import MAX_SLOTS, MAX_WORKERS, inbox_layout, least_pitch, return_layout
 from .placement import Placement, even_table
 from .reply import Origins, return_rows
@@ -139,8 +139,7 @@ class TokenExchange:
             self._window = Window(SymmetricBuffer(nbytes, group, device=device, timeout=timeout), check_slots)
         self.device = self._window.device
         self._turns = [Turn(self.device, f"micro-batch {nth}") for nth in range(self.micro_batches)]
-        processes = meeting.together(this_process)
-        meeting.together(lambda: self._set_up(processes))
+        meeting.together(self._set_up)
 
     def dispatch(
         self,
@@ -286,7 +285,7 @@ class TokenExchange:
             window.require(rank, self._inbox.nbytes, "FFN")
         return window
 
-    def _set_up(self, processes: list) -> None:
+    def _set_up(self) -> None:
         window, inbox, buffer = self._window, self._inbox, self._window.buffer
         if self.worker is not None:
             buffer.local[: 2 * self._returns.data_at].zero_()
@@ -311,7 +310,7 @@ class TokenExchange:
             self._keys = Keys(self.local_experts.shape[-1], 0, upstream=False)
             self._most_rows, self._replying = inbox.workers * self.capacity * inbox.slots, threading.Lock()
             ready = info.view(inbox.workers, self.micro_batches, inbox.record)[..., 0]
-            self._lookout = Lookout(buffer, ready, self._rule.group, {r: processes[r] for r in self.attention_ranks})
+            self._lookout = Lookout(buffer, ready, self._rule.group, self.attention_ranks)
 
     @contextlib.contextmanager
     def _all_turns(self) -> Iterator[None]:

@@ -25,8 +25,10 @@ from .faults import (
 )
 from .group import TIMEOUT_VARIABLE, Group, resolve_group, resolve_timeout
 from .memory import Rendezvous, map_windows
+from .processes import Processes, this_process
 
 _open: "weakref.WeakSet[SymmetricBuffer]" = weakref.WeakSet()
+_unheard: list[tuple[type[CommunicationError], str]] = []  # faults of windows that closed before anything raised them
 
 
 class SymmetricBuffer:
@@ -36,6 +38,10 @@ class SymmetricBuffer:
     or to the CPU where there is none. `timeout` is in seconds, and bounds creation and each wait of a kernel.
 
     Pass `peers()` to a kernel, and use the device functions of `triton_ascend_port.symmetric` on it.
+
+    Attributes:
+        rank, world: this rank, and the group's size.
+        sizes: each rank's `nbytes`.
     """
 
     def __init__(
@@ -55,20 +61,25 @@ class SymmetricBuffer:
         meeting = Rendezvous(group, self.timeout)
         self.sizes: tuple[int, ...] = tuple(meeting.together(lambda: check_int("nbytes", nbytes)))
         meeting.agree(device=self.device.type)
+        self._processes = Processes(meeting.together(this_process))
         # Inference mode would make tensors that refuse in-place updates outside it.
         with torch.inference_mode(False):
             padded = [CONTROL_BYTES.value + size for size in self.sizes]
-            self._windows, self._mapping = map_windows(meeting, padded, self.device)
+            self._windows, mapping = map_windows(meeting, padded, self.device)
             control = self.control(self.rank)
             control[RANK.value] = self.rank
             table = torch.tensor([window.data_ptr() for window in self._windows], device=self.device)
+        table.addressed = self._windows, mapping  # type: ignore[attr-defined]  # so that no `Peers` outlives them
         self._host_fault = HostWord(self.device)
         lanes = tl.constexpr(next_power_of_2(self.world))
         self._peers = Peers(control, table, self._host_fault.tensor, self.timeout, tl.constexpr(self.world), lanes)
         self._error: tuple[type[CommunicationError], str] | None = None
         self.explain_mismatch: Callable[[SymmetricBuffer, Fault], str] | None = None
         # No peer may write before the zeros have landed.
-        meeting.together(lambda: torch.cuda.synchronize(self.device) if self.device.type == "cuda" else None)
+        meeting.together(lambda: _synchronize(self.device))
+        for older in list(_open):
+            if older.faulted:  # the caller has heard, and moves on: `check` is silent until a kernel meets it again
+                older._host_fault.write(0)
         _open.add(self)
 
     @property
@@ -78,14 +89,20 @@ class SymmetricBuffer:
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return not self._windows
 
+    @property
+    def faulted(self) -> bool:
+        """Whether a fault of this window has been raised."""
+        return self._error is not None
+
     def view(self, rank: int) -> torch.Tensor:
-        """Rank `rank`'s memory, uint8. Nothing orders a torch operation on it against that rank's work."""
+        """Rank `rank`'s memory, uint8 `[sizes[rank]]`. Nothing orders a torch call on it against that rank's work."""
         return self._window(rank)[CONTROL_BYTES.value :]
 
     def control(self, rank: int) -> torch.Tensor:
-        """The int64 words in front of rank `rank`'s memory, as `device.py` lays them out."""
+        """The int64 `[128]` in front of rank `rank`'s memory, as `device.py` lays them out."""
         return self._window(rank)[: CONTROL_BYTES.value].view(torch.int64)
 
     def peers(self, timeout: float | None = None) -> Peers:
@@ -95,14 +112,19 @@ class SymmetricBuffer:
         return self._peers if timeout is None else self._peers._replace(timeout=resolve_timeout(timeout))
 
     def set_timeout(self, timeout: float | None) -> None:
+        """Set the seconds for which this rank's later kernels wait. None restores the default."""
         self.timeout = resolve_timeout(timeout)
         self._peers = self._peers._replace(timeout=self.timeout)
 
     def check(self) -> None:
         """Raise the window's fault, if a kernel has seen one. It does not synchronise."""
-        if word := self._host_fault.read():
+        if self._error or (word := self._host_fault.read()):
             self._error = self._error or self._explain(Fault.unpack(word))
             raise self._error[0](self._error[1])
+
+    def exited(self) -> list[int]:
+        """The ranks whose processes have ended, of those in this PID namespace."""
+        return self._processes.exited()
 
     def poll(self) -> None:
         """`check`, but reading the device's own fault word, for a host that waits with no kernel running."""
@@ -112,16 +134,23 @@ class SymmetricBuffer:
 
     def abandon(self) -> None:
         """Fault the window on every rank, because this one cannot finish what it has begun."""
+        self._require_open()
         launch(_abandon_kernel, (1,), self.device, self._peers, num_warps=1)
 
     def close(self) -> None:
-        """Unmap the memory, without waiting for any peer. Graphs that use the buffer become invalid."""
+        """Unmap the memory, without waiting for any peer. Graphs that use the buffer become invalid.
+
+        A fault that nothing has raised yet is left for the next `tap.check()`.
+        """
         if self.closed:
             return
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        _synchronize(self.device)
+        if not self.faulted and (word := self._host_fault.read()):
+            fault = Fault.unpack(word)
+            if (fault.kind, fault.reporter) != (ABANDONED.value, self.rank):  # that exception was the caller's own
+                _unheard.append(self._explain(fault))
         _open.discard(self)
-        self._windows, self._mapping = [], None
+        self._windows = []
         self._peers = self._peers._replace(control=None, table=None)
 
     def __enter__(self) -> Self:
@@ -140,10 +169,12 @@ class SymmetricBuffer:
 
     def _explain(self, fault: Fault) -> tuple[type[CommunicationError], str]:
         if fault.kind == TIMEOUT.value:
-            return PeerTimeoutError, (
-                f"rank {fault.reporter} timed out waiting for {message_of(fault.awaited)} from rank {fault.peer}. "
-                f"If that rank was only slow, raise `timeout` or {TIMEOUT_VARIABLE}"
-            )
+            cause = f"rank {fault.reporter} timed out waiting for {message_of(fault.awaited)} from rank {fault.peer}"
+            if fault.peer in (exited := self.exited()):
+                return PeerTimeoutError, f"{cause}, which has exited"
+            if exited:  # in the middle of a call, so that the rank named may only be waiting in its turn
+                return PeerTimeoutError, f"{cause}, and rank {', '.join(map(str, exited))} has exited"
+            return PeerTimeoutError, f"{cause}. If that rank was only slow, raise `timeout` or {TIMEOUT_VARIABLE}"
         if fault.kind == MISMATCH.value:
             detail = f": {self.explain_mismatch(self, fault)}" if self.explain_mismatch and not self.closed else ""
             return PeerMismatchError, f"ranks {fault.reporter} and {fault.peer} made different calls{detail}"
@@ -169,11 +200,21 @@ def check() -> None:
     """Raise what finished kernels have reported: a faulted window, or a bad value on the device.
 
     It does not synchronise. A graph replay runs no Python, so call this after synchronising and before using a result.
+    A bad value is raised once. A fault is raised every time, until its window is closed or a new one is made.
     """
+    if _unheard:
+        kind, message = _unheard.pop(0)
+        raise kind(message)
     for buffer in list(_open):
-        buffer.check()
+        if buffer._host_fault.read():
+            buffer.check()
     raise_reported(deferred=True)
     raise_reported()
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 @triton.jit

@@ -12,8 +12,8 @@ from ..runtime import launch, raise_reported
 from ..runtime.checks import check_int
 from .buffer import SymmetricBuffer, refuse_graph_capture, resolve_device
 from .device import REFUSALS
-from .faults import CommunicationError, Fault
-from .group import Group, resolve_group, resolve_timeout
+from .faults import Fault
+from .group import Group, forget_timeout, resolve_group, resolve_timeout
 from .header import Header
 from .memory import Rendezvous
 from .rounds import DATA_AT, MAX_WORLD, SLOT_WORDS, Call
@@ -85,6 +85,7 @@ def release(group: Group | str | None = None) -> None:
     """Free the group's window, if it has one. It waits for no peer, and invalidates graphs that use the window."""
     group = resolve_group(group)
     _early_refusals.pop(group, None)
+    forget_timeout(group)
     if channel := _channels.pop(group, None):
         channel.buffer.close()
 
@@ -164,8 +165,6 @@ class Collective:
             self._ordered = True
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if isinstance(error, CommunicationError):
-            return
         if self._channel is None:
             _early_refusals[self.group] = _early_refusals.get(self.group, 0) + (error is not None)
         elif error is None:
@@ -173,7 +172,7 @@ class Collective:
             raise_reported(self._channel.buffer.device)
         elif self._started:
             self._channel.buffer.abandon()
-        else:
+        elif not self._channel.buffer.faulted:
             self._channel.count_refusals(1)
 
 

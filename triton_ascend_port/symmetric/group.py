@@ -1,12 +1,11 @@
 """Who the ranks are, and how their hosts agree on something when a window is made."""
 
 import contextlib
-import itertools
 import json
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -43,7 +42,8 @@ class LocalRank:
 
 Group = dist.ProcessGroup | LocalRank
 
-_exchanges: weakref.WeakKeyDictionary[Group, Iterator[int]] = weakref.WeakKeyDictionary()
+_exchanges: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()  # how many each group has finished
+_timeouts: weakref.WeakKeyDictionary[Group, str] = weakref.WeakKeyDictionary()
 
 
 def resolve_group(group: Group | str | None, name: str = "group") -> Group:
@@ -85,29 +85,49 @@ def exchange(group: Group, value: Any, timeout: float, purpose: str) -> list[Any
 
     It goes through the group's store, which unlike a collective can time out and say who is missing. Each reader
     deletes its own copy, since a later group may be given the same name and store.
+
+    After a timeout every later exchange raises the same, until `forget_timeout`: it would meet a late peer's first.
     """
     store, rank, world = group.get_group_store(), group.rank(), group.size()
-    message = json.dumps(value)
+    message = json.dumps((purpose, value))
     if store is None:
-        return [json.loads(message)] * world
-    prefix = f"triton_ascend_port/{next(_exchanges.setdefault(group, itertools.count()))}"
+        return [json.loads(message)[1]] * world
+    if group in _timeouts:
+        raise PeerTimeoutError(_timeouts[group])
+    prefix = f"triton_ascend_port/{_exchanges.get(group, 0)}"
     outgoing = [f"{prefix}/{rank}>{peer}" for peer in range(world)]
     incoming = [f"{prefix}/{peer}>{rank}" for peer in range(world)]
     store.multi_set(outgoing, [message] * world)  # type: ignore[attr-defined]
 
     start = time.monotonic()
-    while not store.check(incoming):
+    while (texts := _read_all(store, incoming)) is None:
         waited = time.monotonic() - start
         if waited > timeout and (missing := [peer for peer, key in enumerate(incoming) if not store.check([key])]):
             for key in outgoing + incoming:
                 store.delete_key(key)
             ranks = ", ".join(map(str, missing))
-            raise PeerTimeoutError(f"rank {rank} timed out after {timeout:g} s waiting for rank {ranks} to {purpose}")
+            _timeouts[group] = f"rank {rank} timed out after {timeout:g} s waiting for rank {ranks} to {purpose}"
+            raise PeerTimeoutError(_timeouts[group])
         time.sleep(min(0.001 + waited / 10, 0.05))
-    values = [json.loads(bytes(text)) for text in store.multi_get(incoming)]
+    _exchanges[group] = _exchanges.get(group, 0) + 1
     for key in incoming:
         store.delete_key(key)
-    return values
+    purposes, values = zip(*map(json.loads, texts), strict=True)
+    for peer, theirs in enumerate(purposes):
+        if theirs != purpose:
+            raise PeerMismatchError(f"rank {rank} came to {purpose} and rank {peer} to {theirs}")
+    return list(values)
+
+
+def forget_timeout(group: Group) -> None:
+    """Let the group's hosts meet again, where they last failed to."""
+    _timeouts.pop(group, None)
+
+
+def _read_all(store: dist.Store, keys: list[str]) -> list[bytes] | None:
+    """Not by `get`, which would block on a key that a peer has just withdrawn. This swap never changes a value."""
+    texts = [store.compare_set(key, "?", "?") for key in keys] if store.check(keys) else [b"?"]
+    return None if b"?" in texts else texts
 
 
 def host_barrier(group: Group, timeout: float | None = None) -> None:
