@@ -4,13 +4,18 @@ VENV ?= .venv
 PINS ?=
 TESTS ?=
 
-.PHONY: demo test lint
+PYTEST = $(VENV)/bin/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
+
+.PHONY: demo test test-long lint
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python -m triton_ascend_port demo
 
 test: $(VENV)/.installed-test
-	$(VENV)/bin/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal $(TESTS)
+	$(PYTEST) $(TESTS)
+
+test-long: $(VENV)/.installed-test
+	$(PYTEST) -m long $(TESTS)
 
 lint: $(VENV)/.installed-lint
 	$(VENV)/bin/ruff check .
