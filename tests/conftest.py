@@ -49,4 +49,4 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _no_fault_left_for_the_next_test():
     yield
-    tap.symmetric.buffer._unheard.clear()
+    tap.symmetric.watch._unheard.clear()

@@ -1,6 +1,6 @@
 """Symmetric buffers, and the only code that spells out memory ordering. `device.py` has the rules for kernels."""
 
-from .buffer import SymmetricBuffer, check
+from .buffer import SymmetricBuffer
 from .channel import Collective, prepare, release, window_of
 from .device import (
     Peers,
@@ -39,6 +39,7 @@ from .rounds import (
     round_tallies,
     wait_credited,
 )
+from .watch import check
 
 __all__ = [
     "Call",

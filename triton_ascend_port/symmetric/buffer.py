@@ -1,6 +1,5 @@
 """Memory that every rank of a group can address."""
 
-import weakref
 from collections.abc import Callable
 from typing import Self
 
@@ -8,9 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ..runtime import launch, next_power_of_2, raise_reported
+from ..runtime import launch, next_power_of_2
 from ..runtime.checks import check_int
-from ..runtime.status import HostWord, message_of
+from ..runtime.status import message_of
 from .device import CONTROL_BYTES, EPOCH, FAULT, RANK, Peers, spread_fault
 from .faults import (
     ABANDONED,
@@ -23,15 +22,13 @@ from .faults import (
     PeerTimeoutError,
     pack_fault,
 )
-from .group import TIMEOUT_VARIABLE, Group, resolve_group, resolve_timeout
-from .memory import Rendezvous, map_windows
+from .group import TIMEOUT_VARIABLE, Group, Rendezvous, resolve_group, resolve_timeout
+from .memory import map_windows
 from .processes import Processes, this_process
-
-_open: "weakref.WeakSet[SymmetricBuffer]" = weakref.WeakSet()
-_unheard: list[tuple[type[CommunicationError], str]] = []  # faults of windows that closed before anything raised them
+from .watch import Cause, Watched
 
 
-class SymmetricBuffer:
+class SymmetricBuffer(Watched):
     """`nbytes` of zeroed memory on each rank of `group`, which every rank's kernels can read and write.
 
     Creation is collective and blocks the host; sizes may differ between ranks. `device` defaults to the current GPU,
@@ -70,17 +67,13 @@ class SymmetricBuffer:
             control[RANK.value] = self.rank
             table = torch.tensor([window.data_ptr() for window in self._windows], device=self.device)
         table.addressed = self._windows, mapping  # type: ignore[attr-defined]  # so that no `Peers` outlives them
-        self._host_fault = HostWord(self.device)
+        super().__init__(self.device)
         lanes = tl.constexpr(next_power_of_2(self.world))
         self._peers = Peers(control, table, self._host_fault.tensor, self.timeout, tl.constexpr(self.world), lanes)
-        self._error: tuple[type[CommunicationError], str] | None = None
         self.explain_mismatch: Callable[[SymmetricBuffer, Fault], str] | None = None
         # No peer may write before the zeros have landed.
         meeting.together(lambda: _synchronize(self.device))
-        for older in list(_open):
-            if older.faulted:  # the caller has heard, and moves on: `check` is silent until a kernel meets it again
-                older._host_fault.write(0)
-        _open.add(self)
+        self._watch()
 
     @property
     def local(self) -> torch.Tensor:
@@ -91,11 +84,6 @@ class SymmetricBuffer:
     def closed(self) -> bool:
         """Whether `close` has been called."""
         return not self._windows
-
-    @property
-    def faulted(self) -> bool:
-        """Whether a fault of this window has been raised."""
-        return self._error is not None
 
     def view(self, rank: int) -> torch.Tensor:
         """Rank `rank`'s memory, uint8 `[sizes[rank]]`. Nothing orders a torch call on it against that rank's work."""
@@ -115,12 +103,6 @@ class SymmetricBuffer:
         """Set the seconds for which this rank's later kernels wait. None restores the default."""
         self.timeout = resolve_timeout(timeout)
         self._peers = self._peers._replace(timeout=self.timeout)
-
-    def check(self) -> None:
-        """Raise the window's fault, if a kernel has seen one. It does not synchronise."""
-        if self._error or (word := self._host_fault.read()):
-            self._error = self._error or self._explain(Fault.unpack(word))
-            raise self._error[0](self._error[1])
 
     def exited(self) -> list[int]:
         """The ranks whose processes have ended, of those in this PID namespace."""
@@ -145,11 +127,7 @@ class SymmetricBuffer:
         if self.closed:
             return
         _synchronize(self.device)
-        if not self.faulted and (word := self._host_fault.read()):
-            fault = Fault.unpack(word)
-            if (fault.kind, fault.reporter) != (ABANDONED.value, self.rank):  # that exception was the caller's own
-                _unheard.append(self._explain(fault))
-        _open.discard(self)
+        self._unwatch()
         self._windows = []
         self._peers = self._peers._replace(control=None, table=None)
 
@@ -167,7 +145,7 @@ class SymmetricBuffer:
         self._require_open()
         return self._windows[check_int("rank", rank, 0, self.world - 1)]
 
-    def _explain(self, fault: Fault) -> tuple[type[CommunicationError], str]:
+    def _explain(self, fault: Fault) -> Cause:
         if fault.kind == TIMEOUT.value:
             cause = f"rank {fault.reporter} timed out waiting for {message_of(fault.awaited)} from rank {fault.peer}"
             if fault.peer in (exited := self.exited()):
@@ -194,22 +172,6 @@ def refuse_graph_capture(device: torch.device) -> None:
         raise RuntimeError(
             "a window cannot be made during graph capture: make it first, with tap.prepare(group) for collectives"
         )
-
-
-def check() -> None:
-    """Raise what finished kernels have reported: a faulted window, or a bad value on the device.
-
-    It does not synchronise. A graph replay runs no Python, so call this after synchronising and before using a result.
-    A bad value is raised once. A fault is raised every time, until its window is closed or a new one is made.
-    """
-    if _unheard:
-        kind, message = _unheard.pop(0)
-        raise kind(message)
-    for buffer in list(_open):
-        if buffer._host_fault.read():
-            buffer.check()
-    raise_reported(deferred=True)
-    raise_reported()
 
 
 def _synchronize(device: torch.device) -> None:
