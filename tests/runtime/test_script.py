@@ -75,6 +75,29 @@ def test_the_driver_gets_the_same_kernel_and_addresses_at_each_alignment(monkeyp
     assert (len(binaries), short_cuts) == (2, 3)
 
 
+@triton.jit
+def fill_kernel(boxes, out, sizes):
+    tl.store(out + tl.program_id(0), tl.sum(boxes.load([0])) + sizes[0])
+
+
+def test_each_run_supplies_its_numbers(device):
+    ones, out = torch.ones(16, device=device), torch.zeros(17, device=device)
+    inputs = stand_ins("xo", [layout_of(ones), layout_of(out)])
+    script = Script(inputs, numbers=1)
+    (count,) = script.numbers
+    script.launch(fill_kernel, (count,), TensorDescriptor(inputs[0], [count], [1], [16]), inputs[1], (count,))
+    for count in (1, 3, 5, 16):
+        script.run([ones, out], device, [count])
+        assert out.tolist() == [2 * count] * count + [0] * (17 - count)
+    variants = []
+    with dry_run(90) as latest:
+        for count in (3, 1, 16, 5, 32):
+            script.run([ones, out], device, [count])
+            assert (latest[0][0], latest[0][9].shape, latest[0][11]) == (count, [count], (count,))
+            variants.append(id(latest[0][4]))
+    assert [variants.index(variant) for variant in variants] == [0, 1, 2, 0, 2]
+
+
 def test_a_real_tensor_must_be_kept():
     with pytest.raises(AssertionError, match="stand-ins"):
         Script([]).launch(add_kernel, (1,), torch.zeros(4))

@@ -33,9 +33,11 @@ def check_dtype(name: str, dtype: object, dtypes: Collection[torch.dtype]) -> No
 
 def check_int(name: str, value: Any, low: int = 0, high: int | None = None) -> int:
     """Require an integer in `low..high`, both included, and return it as a Python int."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    number = operator.index(value)
+    number = value
+    if type(value) is not int:  # `operator.index` would make torch.compile fix a dynamic integer's value
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an integer, got {value!r}")
+        number = operator.index(value)
     if number < low or (high is not None and number > high):
         raise ValueError(f"{name} must be {f'at least {low}' if high is None else f'in {low}..{high}'}, got {number}")
     return number

@@ -12,7 +12,8 @@ from triton.compiler import CompiledKernel
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-Relaunch = Callable[[int, tuple], None]  # of a stream and the positional arguments, with addresses for tensors
+# Of a grid of three sizes, a stream, and the positional arguments, with addresses for tensors.
+Relaunch = Callable[[tuple, int, tuple], None]
 
 _variants: dict[tuple, CompiledKernel] = {}
 
@@ -39,10 +40,9 @@ def run_and_keep(kernel: JITFunction, grid: Sequence[int], args: tuple, options:
     """Launch, and return a way to launch that variant again. The caller vouches that it suits the new arguments."""
     compiled, arguments = run_compiled(kernel, grid, args, options)
     run, named = compiled.run, tuple(arguments.values())[len(args) :]
-    x, y, z = (*grid, 1, 1)[:3]
 
-    def relaunch(stream: int, positional: tuple) -> None:
-        run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *positional, *named)
+    def relaunch(grid: tuple, stream: int, positional: tuple) -> None:
+        run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *positional, *named)
 
     return relaunch
 

@@ -35,7 +35,7 @@ def watched(*args: Any) -> bool:
 
 
 def register(
-    name: str, *, fake: Callable[..., Any], writes: Sequence[str] = (), ordered: bool = False
+    name: str, *, fake: Callable[..., Any], writes: Sequence[str] = (), ordered: bool = False, capturable: bool = True
 ) -> Callable[[Function], Function]:
     """Define `torch.ops.triton_ascend_port.<name>`. The decorated function goes through it only when `watched`.
 
@@ -44,11 +44,13 @@ def register(
         writes: the parameters that the function writes to.
         ordered: the function communicates, so the compiler may neither drop nor reorder its calls. torch cannot do that
             for an operator that also `writes`.
+        capturable: False leaves it out of the CUDA graphs that `torch.compile` makes by itself, which allow no device
+            memory to outlive a call.
     """
     assert not (ordered and writes)
 
     def decorate(function: Function) -> Function:
-        operator = _define(name, function, fake, writes)
+        operator = _define(name, function, fake, writes, capturable)
         _library.impl(name, _autograd_kernel(name, operator), "Autograd", with_keyset=True)
         if ordered:
             _library._register_effectful_op(f"{NAMESPACE}::{name}", EffectType.ORDERED)
@@ -63,9 +65,10 @@ def register(
     return decorate
 
 
-def _define(name: str, function: Callable, fake: Callable, writes: Sequence[str] = ()) -> Any:
+def _define(name: str, function: Callable, fake: Callable, writes: Sequence[str] = (), capturable: bool = True) -> Any:
     schema = torch.library.infer_schema(function, mutates_args=writes, op_name=name)
-    _library.define(schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
+    tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
+    _library.define(schema, tags=tags if capturable else [*tags, torch.Tag.cudagraph_unsafe])
     _library.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
     return getattr(getattr(torch.ops, NAMESPACE), name).default

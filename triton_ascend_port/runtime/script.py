@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
@@ -41,6 +41,19 @@ def layouts_of(names: Sequence[str], tensors: Sequence[Any]) -> tuple[Layout | N
         raise
 
 
+class Memo(dict):
+    """What was worked out for each set of layouts. It starts afresh when it is full. Any thread may use it."""
+
+    def __init__(self, capacity: int = 1024) -> None:
+        self.capacity = capacity
+
+    def keep(self, key: Hashable, value: Kept) -> Kept:
+        if len(self) >= self.capacity:
+            self.clear()
+        self[key] = value
+        return value
+
+
 def same_start(a: Tensor | None, b: Tensor | None) -> bool:
     if a is None or b is None or a.data_ptr() != b.data_ptr() or a.dtype != b.dtype:
         return False
@@ -70,6 +83,10 @@ class _Pointer(NamedTuple):
     dtype: torch.dtype
 
 
+class _Number(int):
+    """Stands for an integer that each run supplies. Its value means nothing."""
+
+
 class _Address(int):
     """All that Triton's launcher asks of a descriptor's base."""
 
@@ -80,21 +97,23 @@ class Script:
     """Launches over `inputs`, which are stand-ins or None. A script is written by one thread, and then run by any.
 
     The first run for each alignment of the inputs goes through Triton. Later ones hand addresses to the same compiled
-    kernels.
+    kernels. `numbers` stand for integers that each run supplies, such as a count of tokens. They may be put in
+    arguments, grids and the shapes of descriptors, but nothing may be computed from them.
     """
 
-    def __init__(self, inputs: Sequence[Tensor | None]) -> None:
+    def __init__(self, inputs: Sequence[Tensor | None], numbers: int = 0) -> None:
         self._sources = list(inputs)
         self._scratch: list[tuple[int, torch.dtype]] = []
         # Every argument is a place in one list of values. Constants are filled in here, and the rest by each run.
         self._constants: list[Any] = []
         self._constant_addresses: list[Any] = []  # the same, but with addresses for tensors
         self._pointers: list[_Pointer] = []
-        self._descriptors: list[tuple[int, Any, int]] = []
+        self._descriptors: list[tuple[int, Any, int, Callable]] = []
         self._groups: list[tuple[int, type, Callable]] = []
-        self._launches: list[tuple[JITFunction, Sequence[int], int, dict[str, Any]]] = []
+        self._launches: list[tuple[JITFunction, int, int, int, dict[str, Any]]] = []
         self._seen: dict[int, tuple[int, Any]] = {}  # by id, with the argument itself, so that the id stays its own
-        self._relaunches: dict[tuple, list[tuple[Relaunch, int]]] = {}
+        self._relaunches: dict[tuple, list[tuple[Relaunch, int, int]]] = {}
+        self.numbers: list[int] = [self.keep(_Number(1)) for _ in range(numbers)]  # in the first places
 
     def scratch(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """The stand-in for memory that every run allocates, before its first launch."""
@@ -111,51 +130,55 @@ class Script:
     def launch(self, kernel: JITFunction, grid: Sequence[int], *args: Any, **options: Any) -> None:
         """Tensors are views of stand-ins, or kept. They may sit in tuples and descriptors, but not in `options`."""
         if 0 not in grid:
-            self._launches.append((kernel, grid, self._place(args), DEFAULT_OPTIONS | options))
+            places = self._place((*grid, 1, 1)[:3]), self._place(args)
+            self._launches.append((kernel, len(grid), *places, DEFAULT_OPTIONS | options))
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
         """Add the block's calls of `runtime.launch` to the script, instead of running them."""
         return diverted(lambda kernel, grid, args, options: self.launch(kernel, grid, *args, **options))
 
-    def run(self, inputs: Sequence[Any], device: torch.device) -> None:
+    def run(self, inputs: Sequence[Any], device: torch.device, numbers: Sequence[int] = ()) -> None:
         """Only the inputs' addresses and dtypes are used, so a view may be replaced by the tensor that it starts."""
         if self._scratch:
             inputs = [*inputs, *[torch.empty(size, dtype=dtype, device=device) for size, dtype in self._scratch]]
         if (queue := open_queue(device)) is None:
-            values = self._with_tensors(inputs)
-            for kernel, grid, place, options in self._launches:
-                launch(kernel, grid, device, *values[place], **options)
+            values = self._with_tensors(inputs, numbers)
+            for kernel, axes, grid, place, options in self._launches:
+                launch(kernel, values[grid][:axes], device, *values[place], **options)
             return
 
         values, alignments = self._constant_addresses.copy(), 0
         for place, source, offset, _ in self._pointers:
             values[place] = address = inputs[source].data_ptr() + offset
             alignments += alignments + (not address & 15)
+        for place, number in enumerate(numbers):  # Triton specialises on 1, on multiples of 16, and on the width
+            values[place] = number
+            alignments = 8 * alignments + (number == 1) + 2 * (not number & 15) + 4 * (number > 0x7FFFFFFF)
         if (relaunches := self._relaunches.get((queue[0], alignments))) is None:
-            values = self._with_tensors(inputs)
+            values = self._with_tensors(inputs, numbers)
             self._relaunches[queue[0], alignments] = [
-                (run_and_keep(kernel, grid, values[place], options), place)
-                for kernel, grid, place, options in self._launches
+                (run_and_keep(kernel, values[grid], values[place], options), grid, place)
+                for kernel, _, grid, place, options in self._launches
             ]
             return
-        for place, descriptor, base in self._descriptors:
+        for place, descriptor, base, shape in self._descriptors:
             values[place] = filled = object.__new__(type(descriptor))
-            filled.__dict__.update(descriptor.__dict__, base=_Address(values[base]))
+            filled.__dict__.update(descriptor.__dict__, base=_Address(values[base]), shape=list(shape(values)))
         for place, _, members in self._groups:
             values[place] = members(values)
-        for relaunch, place in relaunches:
-            relaunch(queue[1], values[place])
+        for relaunch, grid, place in relaunches:
+            relaunch(values[grid], queue[1], values[place])
 
-    def _with_tensors(self, inputs: Sequence[Any]) -> list[Any]:
-        values = self._constants.copy()
+    def _with_tensors(self, inputs: Sequence[Any], numbers: Sequence[int]) -> list[Any]:
+        values = [*numbers, *self._constants[len(self.numbers) :]]
         for place, source, offset, dtype in self._pointers:
             values[place] = whole = inputs[source]
             if offset or dtype != whole.dtype:
                 size = max(dtype.itemsize // whole.itemsize, 1)
                 start = whole.storage_offset() + offset // whole.itemsize
                 values[place] = whole.as_strided((size,), (1,), start).view(dtype)
-        for place, descriptor, base in self._descriptors:
-            values[place] = dataclasses.replace(descriptor, base=values[base])
+        for place, descriptor, base, shape in self._descriptors:
+            values[place] = dataclasses.replace(descriptor, base=values[base], shape=list(shape(values)))
         for place, kind, members in self._groups:
             values[place] = tuple.__new__(kind, members(values))
         return values
@@ -174,15 +197,18 @@ class Script:
         if isinstance(argument, Tensor):
             return self._place_tensor(argument)
         if _is_descriptor(argument):
-            base = self._place(argument.base)
-            self._descriptors.append((self._add(), argument, base))
+            base, shape = self._place(argument.base), self._getter(argument.shape)
+            self._descriptors.append((self._add(), argument, base, shape))
             return self._descriptors[-1][0]
-        if not _holds_tensors(argument):
+        if not _varies(argument):
             return self._add(argument)
-        first, *others = map(self._place, argument)
-        members = operator.itemgetter(first, *others) if others else lambda values: (values[first],)
+        members = self._getter(argument)
         self._groups.append((self._add(), type(argument), members))
         return self._groups[-1][0]
+
+    def _getter(self, members: Sequence[Any]) -> Callable[[list], tuple]:
+        first, *others = map(self._place, members)
+        return operator.itemgetter(first, *others) if others else lambda values: (values[first],)
 
     def _place_tensor(self, view: Tensor) -> int:
         if not view.numel():
@@ -202,13 +228,13 @@ def _is_descriptor(argument: Any) -> bool:
     return hasattr(argument, "block_shape") and hasattr(argument, "base")  # Triton's or Gluon's
 
 
-def _holds_tensors(argument: Any) -> bool:
+def _varies(argument: Any) -> bool:
     if isinstance(argument, tuple):
-        return any(map(_holds_tensors, argument))
-    return isinstance(argument, Tensor) or _is_descriptor(argument)
+        return any(map(_varies, argument))
+    return isinstance(argument, Tensor | _Number) or _is_descriptor(argument)
 
 
 def _addresses(argument: Any) -> Any:
     if isinstance(argument, Tensor):
         return argument.data_ptr()
-    return tuple(map(_addresses, argument)) if isinstance(argument, tuple) and _holds_tensors(argument) else argument
+    return tuple(map(_addresses, argument)) if isinstance(argument, tuple) and _varies(argument) else argument
