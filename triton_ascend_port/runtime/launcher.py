@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from triton.runtime.jit import JITFunction
 
-from . import nested_tuples
+from . import nested_tuples, sources
 from .compiled import current_queue, run_compiled
 from .interpreter import interpret
 
 nested_tuples.mend()
+sources.hasten()
 
 Diversion = Callable[[JITFunction, Sequence[int], tuple, dict[str, Any]], Any]
 
