@@ -103,7 +103,7 @@ class Script:
 
     def __init__(self, inputs: Sequence[Tensor | None], numbers: int = 0) -> None:
         self._sources = list(inputs)
-        self._scratch: list[tuple[int, torch.dtype]] = []
+        self._scratch: list[tuple[tuple[int, ...], torch.dtype]] = []
         # Every argument is a place in one list of values. Constants are filled in here, and the rest by each run.
         self._constants: list[Any] = []
         self._constant_addresses: list[Any] = []  # the same, but with addresses for tensors
@@ -116,8 +116,8 @@ class Script:
         self.numbers: list[int] = [self.keep(_Number(1)) for _ in range(numbers)]  # in the first places
 
     def scratch(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The stand-in for memory that every run allocates, before its first launch."""
-        self._scratch.append((math.prod(shape), dtype))
+        """The stand-in for memory that every run allocates before its first launch, and returns."""
+        self._scratch.append((shape, dtype))
         whole = stand_in(len(self._sources), (math.prod(shape),), (1,), dtype)
         self._sources.append(whole)
         return whole.view(shape)
@@ -137,15 +137,17 @@ class Script:
         """Add the block's calls of `runtime.launch` to the script, instead of running them."""
         return diverted(lambda kernel, grid, args, options: self.launch(kernel, grid, *args, **options))
 
-    def run(self, inputs: Sequence[Any], device: torch.device, numbers: Sequence[int] = ()) -> None:
+    def run(self, inputs: Sequence[Any], device: torch.device, numbers: Sequence[int] = ()) -> list[Tensor]:
         """Only the inputs' addresses and dtypes are used, so a view may be replaced by the tensor that it starts."""
+        made = []
         if self._scratch:
-            inputs = [*inputs, *[torch.empty(size, dtype=dtype, device=device) for size, dtype in self._scratch]]
+            made = [torch.empty(*shape, dtype=dtype, device=device) for shape, dtype in self._scratch]
+            inputs = [*inputs, *made]
         if (queue := open_queue(device)) is None:
             values = self._with_tensors(inputs, numbers)
             for kernel, axes, grid, place, options in self._launches:
                 launch(kernel, values[grid][:axes], device, *values[place], **options)
-            return
+            return made
 
         values, alignments = self._constant_addresses.copy(), 0
         for place, source, offset, _ in self._pointers:
@@ -160,7 +162,7 @@ class Script:
                 (run_and_keep(kernel, values[grid], values[place], options), grid, place)
                 for kernel, _, grid, place, options in self._launches
             ]
-            return
+            return made
         for place, descriptor, base, shape in self._descriptors:
             values[place] = filled = object.__new__(type(descriptor))
             filled.__dict__.update(descriptor.__dict__, base=_Address(values[base]), shape=list(shape(values)))
@@ -168,6 +170,7 @@ class Script:
             values[place] = members(values)
         for relaunch, grid, place in relaunches:
             relaunch(values[grid], queue[1], values[place])
+        return made
 
     def _with_tensors(self, inputs: Sequence[Any], numbers: Sequence[int]) -> list[Any]:
         values = [*numbers, *self._constants[len(self.numbers) :]]
