@@ -11,6 +11,10 @@ from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 from triton.compiler import CompiledKernel
 
 
+def is_mma(instruction: str) -> bool:
+    return "MMA" in instruction.split()[0].split(".")[0]
+
+
 class Binary:
     def __init__(self, compiled: CompiledKernel) -> None:
         self.compiled = compiled
@@ -44,15 +48,23 @@ class Binary:
     @property
     def mma(self) -> list[str]:
         """The distinct matrix instructions, such as `HGMMA.64x128x16.F32.BF16`."""
-        return sorted({opcode for line in self.sass if "MMA" in (opcode := line.split()[0]).split(".")[0]})
+        return sorted({line.split()[0] for line in self.sass if is_mma(line)})
 
     @functools.cached_property
     def loops(self) -> list[list[str]]:
         """The instructions that each backward branch spans, shortest first."""
-        code = self._instructions
-        jumps = ((re.match(r"BRA\b.*0x([0-9a-f]+)", line), end) for end, line in code.items())
-        spans = [(int(jump[1], 16), end) for jump, end in jumps if jump and int(jump[1], 16) < end]
-        return sorted(([code[at] for at in code if start <= at <= end] for start, end in spans), key=len)
+        return [self._between(start, end) for start, end in self._loop_spans]
+
+    @functools.cached_property
+    def hot_loop(self) -> list[str]:
+        """The shortest loop that holds a matrix instruction, less what a step can skip, such as an edge's mask."""
+        for start, end in self._loop_spans:
+            if any(map(is_mma, self._between(start, end))):
+                jumps = [(at, to) for at, to in self._branches.items() if start <= at < to <= end]
+                skipped = [range(at + 1, to) for at, to in jumps if not any(map(is_mma, self._between(at, to - 1)))]
+                taken = (at for at in self._instructions if start <= at <= end and not any(at in s for s in skipped))
+                return [self._instructions[at] for at in taken]
+        return []
 
     @property
     def spills_in_loop(self) -> bool:
@@ -75,6 +87,18 @@ class Binary:
     def _instructions(self) -> dict[int, str]:
         lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(.*?)\s*;", self._dump("-sass"))
         return {int(address, 16): line for address, line in lines}
+
+    @functools.cached_property
+    def _branches(self) -> dict[int, int]:
+        jumps = ((at, re.match(r"BRA\b.*0x([0-9a-f]+)", line)) for at, line in self._instructions.items())
+        return {at: int(jump[1], 16) for at, jump in jumps if jump}
+
+    @property
+    def _loop_spans(self) -> list[tuple[int, int]]:
+        return sorted(((to, at) for at, to in self._branches.items() if to < at), key=lambda span: span[1] - span[0])
+
+    def _between(self, first: int, last: int) -> list[str]:
+        return [line for at, line in self._instructions.items() if first <= at <= last]
 
     def _dump(self, flag: str) -> str:
         with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
