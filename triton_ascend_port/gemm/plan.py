@@ -49,7 +49,7 @@ class _Problem(NamedTuple):
     fill_waves: bool
 
 
-class _Shape(NamedTuple):
+class Shape(NamedTuple):
     """What a table chooses."""
 
     block_m: int
@@ -93,7 +93,7 @@ def plan_tiles(
     return TilePlan(tiles, *shape[:7], boxed=card.arch >= 90 and m > 128 and not code_bits)
 
 
-def _default(problem: _Problem, card: Card) -> _Shape:
+def _default(problem: _Problem, card: Card) -> Shape:
     m, n, itemsize, code_bits = problem.m, problem.n, problem.itemsize, problem.code_bits
     warps, residents, block_k = 4, 2, 128 // itemsize
     if m <= 64:
@@ -109,7 +109,7 @@ def _default(problem: _Problem, card: Card) -> _Shape:
             block_n = 128  # still one program to an SM, so that the last wave's tiles cannot pair up
     else:
         block_m, block_n = 128, 128 if cdiv(m, 128) * cdiv(n, 128) >= card.sm_count * 3 // 4 else 64
-    shape = _fitted(_Shape(block_m, block_n, block_k, 1, warps, 5, residents), problem, card)
+    shape = _fitted(Shape(block_m, block_n, block_k, 1, warps, 5, residents), problem, card)
 
     # Decoding wants every warp that fits. Without it one program to an SM can fill the bus, and has no sum to join.
     programs = card.sm_count * residents if code_bits else card.sm_count * 3 // 2
@@ -118,7 +118,7 @@ def _default(problem: _Problem, card: Card) -> _Shape:
     return shape
 
 
-def _candidates(problem: _Problem, card: Card) -> Iterator[_Shape]:
+def _candidates(problem: _Problem, card: Card) -> Iterator[Shape]:
     """The default and its nearest rivals. A paired plan keeps its warps, which set the order of a norm's sum."""
     yield (default := _default(problem, card))
     rivals = []
@@ -140,7 +140,7 @@ def _candidates(problem: _Problem, card: Card) -> Iterator[_Shape]:
     yield from (_fitted(rival, problem, card) for rival in rivals)
 
 
-def _fitted(shape: _Shape, problem: _Problem, card: Card) -> _Shape:
+def _fitted(shape: Shape, problem: _Problem, card: Card) -> Shape:
     """With steps short enough for three stages, and no more stages than shared memory holds."""
     room = card.shared_bytes // shape.residents - _RESERVED_BYTES
     bytes_per_k = shape.block_m * problem.itemsize + shape.block_n * (problem.code_bits or 8 * problem.itemsize) // 8
@@ -154,6 +154,6 @@ def _may_fill_an_sm(problem: _Problem, card: Card) -> bool:
     return problem.m > _SPLIT_ROWS and not problem.paired and card.arch in (90, 100)
 
 
-def _may_split_again(shape: _Shape, problem: _Problem) -> bool:
+def _may_split_again(shape: Shape, problem: _Problem) -> bool:
     allowed = problem.split and problem.m <= _SPLIT_ROWS
     return allowed and shape.splits < min(8, 256 // shape.block_m) and problem.k >= 4 * shape.splits * shape.block_k

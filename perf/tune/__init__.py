@@ -1,0 +1,1 @@
+"""Times the plans' candidates on this card, and writes the table that the plans read."""
