@@ -6,6 +6,7 @@ import mmap
 import torch
 from torch.overrides import TorchFunctionMode
 
+_NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE, which Python names from 3.13
 _GUARD, _GUARD_BYTES = 0xA5, 1 << 14
 _FACTORIES = (torch.empty, torch.empty_like, torch.zeros, torch.Tensor.new_empty, torch.Tensor.new_zeros)
 
@@ -19,7 +20,8 @@ def lazy_zeros(*shape, dtype, device):
     """Zeros that on the CPU cost only the pages touched, for offsets past 2^31."""
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
-    pages = mmap.mmap(-1, torch.Size(shape).numel() * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
+    pages = mmap.mmap(-1, torch.Size(shape).numel() * dtype.itemsize, flags)
     return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 

@@ -1,5 +1,6 @@
 """How the host hears of a fault that a kernel has met, without synchronising."""
 
+import threading
 import weakref
 
 import torch
@@ -11,6 +12,7 @@ from .faults import ABANDONED, CommunicationError, Fault
 Cause = tuple[type[CommunicationError], str]
 
 _open: "weakref.WeakSet[Watched]" = weakref.WeakSet()
+_lock = threading.Lock()  # a weak set cannot be listed while another thread changes it
 _unheard: list[Cause] = []  # faults of windows that closed before anything raised them
 
 
@@ -35,20 +37,27 @@ class Watched:
             raise self._error[0](self._error[1])
 
     def _watch(self) -> None:
-        for older in list(_open):
+        for older in open_links():
             if older.faulted:  # the caller has heard, and moves on: `check` is silent until a kernel meets it again
                 older._host_fault.write(0)
-        _open.add(self)
+        with _lock:
+            _open.add(self)
 
     def _unwatch(self) -> None:
         if not self.faulted and (word := self._host_fault.read()):
             fault = Fault.unpack(word)
             if (fault.kind, fault.reporter) != (ABANDONED.value, self.rank):  # that exception was the caller's own
                 _unheard.append(self._explain(fault))
-        _open.discard(self)
+        with _lock:
+            _open.discard(self)
 
     def _explain(self, fault: Fault) -> Cause:
         raise NotImplementedError
+
+
+def open_links() -> list[Watched]:
+    with _lock:
+        return list(_open)
 
 
 def check() -> None:
@@ -60,7 +69,7 @@ def check() -> None:
     if _unheard:
         kind, message = _unheard.pop(0)
         raise kind(message)
-    for link in list(_open):
+    for link in open_links():
         if link._host_fault.read():
             link.check()
     raise_reported(deferred=True)
