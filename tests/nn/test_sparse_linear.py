@@ -200,7 +200,7 @@ def test_mismatched_layers_and_inputs_are_refused():
         layer.load_state_dict(torch.nn.Linear(134, 35).state_dict())
     with pytest.raises(RuntimeError, match="assign=True"):
         SparseLinear(134, 35, device="meta").load_state_dict(layer.state_dict())
-    with pytest.raises(ValueError, match=r"input must have shape \[\.\.\., 134\], got \[2, 35\]"):
+    with pytest.raises(ValueError, match=r"input must have shape \[\.\.\., 134\] .* got \[2, 35\].*transpose"):
         layer(torch.zeros(2, 35))
     with pytest.raises(ValueError, match="weight is on cpu but input is on meta"):
         layer(torch.zeros(2, 134, device="meta"))

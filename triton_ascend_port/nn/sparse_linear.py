@@ -1,6 +1,5 @@
 """A linear layer with 2:4 sparse int8 weights and int8 activations."""
 
-import math
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -8,9 +7,10 @@ from typing import Any, Self
 import torch
 
 from ..runtime.checks import FLOATS, check_dtype, check_int, check_tensor, common_device
+from ..runtime.operators import autocast_dtype
 from ..sparse import SparseWeight, quantize_per_token
 from ..sparse.groups import check_2_4, first_where
-from ..sparse.matmul import flat_scale, sparse_matmul_into
+from ..sparse.matmul import check_weight, check_width, flat_scale, packed_matmul
 from ..sparse.quantize import quantize_rows
 from ..sparse.self_check import usable_kernels
 
@@ -24,9 +24,9 @@ _OPTIONAL = ("bias", "input_scale", "input_zero_point")
 class SparseLinear(torch.nn.Module):
     """`nn.Linear` for inference, in two launches: quantise the input, then a sparse matmul with its scales and bias.
 
-    The input is fp16, bf16 or fp32 `[..., in_features]`, and the output `[..., out_features]` in the same dtype. It is
-    quantised per token, unless the layer has a static `input_scale`. The constructor gives a layer of zeros for
-    `load_state_dict` to fill; `from_linear` and `from_quantized` give one with weights.
+    The input is fp16, bf16 or fp32 `[..., in_features]`, and the output `[..., out_features]` in the same dtype, or in
+    that of `torch.autocast`. It is quantised per token, unless the layer has a static `input_scale`. The constructor
+    gives a layer of zeros for `load_state_dict` to fill; `from_linear` and `from_quantized` give one with weights.
 
     The state dict holds the weight as `SparseWeight.to_bitmask` gives it, under a header of the format's version, the
     shape and a checksum. It does not depend on the card or on the kernels' layout.
@@ -63,6 +63,7 @@ class SparseLinear(torch.nn.Module):
         return cls.from_float(linear.weight, linear.bias)
 
     @classmethod
+    @torch.no_grad()
     def from_float(cls, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Self:
         """`from_linear` for a float 2:4 `weight` `[N, K]` and its `bias` `[N]`."""
         check_tensor("weight", weight, FLOATS, ("N", "K"))
@@ -73,6 +74,7 @@ class SparseLinear(torch.nn.Module):
         return cls.from_quantized(SparseWeight.from_dense(quantized), scale, bias)
 
     @classmethod
+    @torch.no_grad()
     def from_quantized(
         cls,
         weight: SparseWeight,
@@ -86,8 +88,7 @@ class SparseLinear(torch.nn.Module):
         `weight_scale` is float `[N]`, `[N, 1]` or one element, and `bias` float `[N]`. With `input_scale`, one float,
         and optionally `input_zero_point`, one int8, the input becomes `round(x / input_scale + input_zero_point)`.
         """
-        if not isinstance(weight, SparseWeight):
-            raise TypeError(f"weight must be a SparseWeight, got {type(weight).__name__}; see SparseWeight.from_dense")
+        check_weight(weight)
         rows, columns = weight.shape
         check_tensor("weight_scale", weight_scale, FLOATS)
         flat_scale("weight_scale", weight_scale, (rows,))
@@ -113,20 +114,16 @@ class SparseLinear(torch.nn.Module):
         return SparseWeight(self.packed, (self.out_features, self.in_features))
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        """Floats `[..., in_features]` to `[..., out_features]`."""
+        """Floats `[..., in_features]` to `[..., out_features]`, in the same dtype or in that of `torch.autocast`."""
         check_tensor("input", input, FLOATS)
-        if input.ndim == 0 or input.shape[-1] != self.in_features:
-            raise ValueError(f"input must have shape [..., {self.in_features}], got {list(input.shape)}")
+        sizes = self.out_features, self.in_features
+        check_width("input", input, *sizes)
         buffers: dict[str, Any] = self._buffers  # a module's attribute lookup takes a microsecond
-        packed, bias, batch = buffers["packed"], self.bias, input.shape[:-1]
-        if bias is not None:  # callers replace it, as they would nn.Linear's
-            check_tensor("bias", bias, FLOATS, (self.out_features,))
-        device = common_device(input=input, weight=packed, bias=bias)
-        rows = input.reshape(math.prod(batch), self.in_features)
-        out = torch.empty(rows.shape[0], self.out_features, dtype=input.dtype, device=device)
-        quantized, x_scale = quantize_rows(rows, None, buffers["input_scale"], buffers["input_zero_point"], align=16)
-        sparse_matmul_into(out, quantized, packed, x_scale, buffers["weight_scale"], bias, buffers["offset"])
-        return out.view(*batch, self.out_features)
+        packed, dtype = buffers["packed"], autocast_dtype(input)
+        if input.device != packed.device:
+            common_device(input=input, weight=packed)
+        x, x_scale = quantize_rows(input, None, buffers["input_scale"], buffers["input_zero_point"], 16)
+        return packed_matmul(x, packed, *sizes, x_scale, buffers["weight_scale"], self.bias, buffers["offset"], dtype)
 
     def extra_repr(self) -> str:
         return (

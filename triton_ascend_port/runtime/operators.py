@@ -34,6 +34,12 @@ def watched(*args: Any) -> bool:
     return is_compiling() or _len_torch_dispatch_stack() > 0 or (is_grad_enabled() and _any_requires_grad(*args))
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which torch's own matmuls would take and return this float tensor."""
+    kind = "cuda" if tensor.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
 def register(
     name: str, *, fake: Callable[..., Any], writes: Sequence[str] = (), ordered: bool = False, capturable: bool = True
 ) -> Callable[[Function], Function]:

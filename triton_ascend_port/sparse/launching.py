@@ -1,10 +1,16 @@
-"""Turns a plan into its one launch."""
+"""Turns a plan into its one launch. The number of tokens is not part of the script, so a new one costs little."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ..runtime import Card, launch, round_up
+from ..runtime import Card, cdiv, round_up
+from ..runtime.script import Script, stand_in
 from ..runtime.steps import Run, at_once
 from .mma import sparse_mma
 from .output import Output
@@ -18,49 +24,75 @@ _SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8, ran
 _ALIGNMENT = {"portable": 1, "mma": 4, "wgmma": 16}  # of the activations' rows
 
 
-def launch_plan(
-    plan: Plan,
-    card: Card,
-    x: torch.Tensor,
-    packed: torch.Tensor,
-    out: torch.Tensor,
-    x_scale: torch.Tensor | None,
-    w_scale: torch.Tensor | None,
-    bias: torch.Tensor | None,
-    offset: torch.Tensor | None,
-    run: Run = at_once,
-) -> None:
-    device, (m, k), n = x.device, x.shape, out.shape[1]
-    x, x_stride = _aligned_rows(x, _ALIGNMENT[plan.kernel], run)
-    vectors = *_vector(x_scale, m), *_vector(w_scale, n), *_vector(bias, n), *_vector(offset, n)
-    output = Output._make((out, *out.stride(), *vectors))
-    tiles = plan.tiles(m, n)
-    if plan.kernel == "portable":
-        run(launch, sparse_portable, (tiles,), device, x, x_stride, packed, output, m, n, k, plan.tokens, plan.rows)
-        return
+class Prepared(NamedTuple):
+    """A launch, for any tensors with the same layouts. Its inputs are `x`, `packed`, `out` and the four vectors."""
 
-    workspace = None
-    if plan.splits > 1:
-        words = workspace_words(tiles, plan.splits, plan.tokens * plan.rows)
-        workspace = torch.empty(words, dtype=torch.int32, device=device)
-    sharing, items, early = (workspace, plan.splits, MARK), tiles * plan.splits, card.arch >= 90
-    if plan.kernel == "mma":
-        constants = plan.tokens, plan.rows, plan.k_warps, "evict_first" if m <= plan.tokens else "", early
+    script: Script
+    numbers: tuple[int, int, int]  # tokens, items of work, programs
+    workspace_words: int
+
+    def launch(self, inputs: tuple, device: torch.device, run: Run = at_once) -> None:
+        words = self.workspace_words
+        workspace = torch.empty(words, dtype=torch.int32, device=device) if words else None
+        run(self.script.run, (*inputs, workspace), device, self.numbers)
+
+
+def launch_plan(
+    plan: Plan, card: Card, x: Tensor, packed: Tensor, out: Tensor, *vectors: Tensor | None, run: Run = at_once
+) -> Prepared | None:
+    """`vectors` are `x_scale`, `w_scale`, `bias` and `offset`. Returns how to do it again, unless `x` was copied."""
+    (m, k), n = x.shape, out.shape[1]
+    rows, x_stride = _aligned_rows(x, _ALIGNMENT[plan.kernel], run)
+    forms = tuple(map(_vector_form, vectors, (m, n, n, n)))
+    script = _script(plan, card.arch, n, k, m <= plan.tokens, x_stride, out.dtype, out.stride(), forms)
+    tiles = plan.tiles(m, n)
+    items = tiles * plan.splits
+    programs = min(items, card.sm_count) if plan.kernel == "wgmma" and plan.splits == 1 else items
+    words = workspace_words(tiles, plan.splits, plan.tokens * plan.rows) if plan.splits > 1 else 0
+    prepared = Prepared(script, (m, items, programs), words)
+    prepared.launch((rows, packed, out, *vectors), x.device, run)
+    return prepared if rows is x else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _script(
+    plan: Plan,
+    arch: int,
+    n: int,
+    k: int,
+    reads_weights_once: bool,
+    x_stride: int,
+    out_dtype: torch.dtype,
+    out_strides: tuple[int, ...],
+    vector_forms: Sequence[tuple[torch.dtype | None, int]],
+) -> Script:
+    dtypes, strides = zip(*vector_forms, strict=True)
+    dtypes = (torch.int8, torch.int32, out_dtype, *dtypes, torch.int32 if plan.splits > 1 else None)
+    inputs: list = [dtype and stand_in(index, (1,), (1,), dtype) for index, dtype in enumerate(dtypes)]
+    script = Script(inputs, numbers=3)
+    (x, packed, out, *vectors, workspace), (m, items, programs) = inputs, script.numbers
+    output = Output(out, *out_strides, *(member for pair in zip(vectors, strides, strict=True) for member in pair))
+    sharing, early = (workspace, plan.splits, MARK), arch >= 90
+    if plan.kernel == "portable":
+        script.launch(sparse_portable, (programs,), x, x_stride, packed, output, m, n, k, plan.tokens, plan.rows)
+    elif plan.kernel == "mma":
+        constants: tuple = plan.tokens, plan.rows, plan.k_warps, "evict_first" if reads_weights_once else "", early
         arguments: tuple = x, x_stride, packed, output, m, n, k, *sharing, *constants
         registers = min(255, 2048 // resident_warps(plan))
-        run(launch, sparse_mma, (items,), device, *arguments, num_warps=plan.warps, maxnreg=registers, launch_pdl=early)
+        script.launch(sparse_mma, (programs,), *arguments, num_warps=plan.warps, maxnreg=registers, launch_pdl=early)
     else:
         boxes = TensorDescriptor(x, [m, k], [x_stride, 1], [plan.tokens, STEP.value], _SWIZZLED)
-        arguments = boxes, packed, output, m, n, packed.shape[1], *sharing, items, plan.rows, plan.tokens, plan.stages
-        programs = min(items, card.sm_count) if workspace is None else items
-        run(launch, sparse_wgmma, (programs,), device, *arguments, num_warps=plan.warps, launch_pdl=True)
+        arguments = boxes, packed, output, m, n, cdiv(k, STEP.value), *sharing, items
+        constants = plan.rows, plan.tokens, plan.stages
+        script.launch(sparse_wgmma, (programs,), *arguments, *constants, num_warps=plan.warps, launch_pdl=True)
+    return script
 
 
-def _vector(vector: torch.Tensor | None, size: int) -> tuple[torch.Tensor | None, int]:
-    return vector, 0 if vector is None or vector.numel() < size else vector.stride(0)
+def _vector_form(vector: Tensor | None, size: int) -> tuple[torch.dtype | None, int]:
+    return (None, 0) if vector is None else (vector.dtype, 0 if vector.numel() < size else vector.stride(0))
 
 
-def _aligned_rows(x: torch.Tensor, alignment: int, run: Run) -> tuple[torch.Tensor, int]:
+def _aligned_rows(x: Tensor, alignment: int, run: Run) -> tuple[Tensor, int]:
     """`x` and its row stride, or a copy if its rows are not contiguous, distinct and aligned."""
     (m, k), (row_stride, column_stride) = x.shape, x.stride()
     if m == 1:

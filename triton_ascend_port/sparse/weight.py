@@ -31,10 +31,9 @@ class SparseWeight:
     dtype = torch.int8
 
     def __post_init__(self) -> None:
-        check_tensor("packed", self.packed, (torch.int32,), packed_shape(*self.shape))
-        if not self.packed.is_contiguous() or self.packed.storage_offset() % 4:
-            raise ValueError("packed must be contiguous and 16-byte aligned")
-        usable_kernels(self.device)  # the self-check synchronises, so it runs now rather than in a call
+        if not torch.compiler.is_compiling():  # where the matmul does both when it runs
+            check_packed(self.packed, *self.shape)
+            usable_kernels(self.device)  # the self-check synchronises, so it runs now rather than in a call
 
     @classmethod
     def zeros(cls, shape: Sequence[int], device: torch.device | str | None = None) -> "SparseWeight":
@@ -150,6 +149,12 @@ class SparseWeight:
     @classmethod
     def _from_groups(cls, parts: list[torch.Tensor], columns: int) -> "SparseWeight":
         return cls(pack(Groups(*parts)), (len(parts[0]), columns))
+
+
+def check_packed(packed: torch.Tensor, rows: int, columns: int) -> None:
+    check_tensor("packed", packed, (torch.int32,), packed_shape(rows, columns))
+    if not packed.is_contiguous() or packed.storage_offset() % 4:
+        raise ValueError("packed must be contiguous and 16-byte aligned")
 
 
 def _checked_shape(shape: Sequence[int]) -> tuple[int, int]:
