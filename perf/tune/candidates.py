@@ -79,11 +79,9 @@ def compiling(cases: list[Case], card: Card, tiny: bool, workers: int) -> Iterat
 
     def job(case: Case, question: Question) -> Job:
         submit = functools.partial(pool.submit, _compile, name_of(case), tiny, case.ranks)
-        choices = dict.fromkeys((question.default, *question.candidates))
-        tables = {
-            each: answering(card, question.key, None if each == question.default else each, {}) for each in choices
-        }
-        return Job(case, question, {each: submit(tuned) for each, tuned in tables.items()})
+        key, default, candidates = question
+        answers = {default: None} | {each: each for each in candidates if each != default}
+        return Job(case, question, {each: submit(answering(card, key, answers[each], {})) for each in answers})
 
     try:
         yield [job(case, question) for case in cases for question in questions_of(case, card)]
