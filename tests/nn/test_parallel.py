@@ -66,6 +66,15 @@ def test_a_shard_owns_only_its_part():
         RowParallelLinear.from_linear(linear.weight, LocalRank(0, 2))
 
 
+def test_parts_may_be_uneven():
+    linear = torch.nn.Linear(8, 6)
+    layer = RowParallelLinear.from_linear(linear, LocalRank(1, 3), part=range(2, 5))
+    assert torch.equal(layer.shard.weight, linear.weight[:, 2:5])
+    for part in range(4, 9), range(0, 8, 2), slice(2, 5):
+        with pytest.raises(ValueError, match=r"part must be a range\(start, stop\) within linear\.in_features, 8"):
+            RowParallelLinear.from_linear(linear, LocalRank(1, 3), part=part)
+
+
 @pytest.mark.end_to_end
 @pytest.mark.ranks
 def test_the_demo():

@@ -24,15 +24,30 @@ class _ParallelLinear(torch.nn.Module):
         self.shard, self.group, self.sequence_parallel = shard, group, sequence_parallel
 
     @classmethod
-    def from_linear(cls, linear: Linear, group: Group | str | None = None, *, sequence_parallel: bool = False) -> Self:
-        """Copy this rank's equal part of the whole layer, an `nn.Linear` or a `SparseLinear`. It talks to no peer."""
+    def from_linear(
+        cls,
+        linear: Linear,
+        group: Group | str | None = None,
+        *,
+        sequence_parallel: bool = False,
+        part: range | None = None,
+    ) -> Self:
+        """Copy this rank's part of the whole layer, an `nn.Linear` or a `SparseLinear`. It talks to no peer.
+
+        `part` is the outputs of a column layer, or the inputs of a row layer, that this rank takes: by default an equal
+        share. The parts of a row layer must cover its inputs once.
+        """
         _check_linear("linear", linear)
         members = resolve_group(group)
         rank, world, features = members.rank(), members.size(), linear.weight.shape[cls._split]
-        if features % world:
-            name = ("out_features", "in_features")[cls._split]
-            raise ValueError(f"linear.{name} must be a multiple of the {world} ranks, got {features}")
-        start, size = rank * features // world, features // world
+        name = ("linear.out_features", "linear.in_features")[cls._split]
+        if part is None:
+            if features % world:
+                raise ValueError(f"{name} must be a multiple of the {world} ranks, got {features}; or pass part")
+            part = range(rank * features // world, (rank + 1) * features // world)
+        if not (isinstance(part, range) and part.step == 1 and 0 <= part.start <= part.stop <= features):
+            raise ValueError(f"part must be a range(start, stop) within {name}, {features}; got {part!r}")
+        start, size = part.start, len(part)
         channels = slice(start, start + size) if cls._split == 0 else slice(None)
         bias = None if linear.bias is None or (cls._split == 1 and rank) else linear.bias.detach()[channels]
 
@@ -41,9 +56,9 @@ class _ParallelLinear(torch.nn.Module):
             weight, scale = linear.weight.narrow(cls._split, start, size), linear.weight_scale[channels]
             shard = SparseLinear.from_quantized(weight, scale, bias, linear.input_scale, linear.input_zero_point)
         else:
-            part = linear.weight.detach().narrow(cls._split, start, size).clone(memory_format=torch.contiguous_format)
-            shard = torch.nn.Linear(part.shape[1], part.shape[0], bias=False, device="meta")
-            shard.weight = torch.nn.Parameter(part, requires_grad=False)
+            mine = linear.weight.detach().narrow(cls._split, start, size).clone(memory_format=torch.contiguous_format)
+            shard = torch.nn.Linear(mine.shape[1], mine.shape[0], bias=False, device="meta")
+            shard.weight = torch.nn.Parameter(mine, requires_grad=False)
             if bias is not None:
                 shard.bias = torch.nn.Parameter(bias.clone(), requires_grad=False)
         return cls(shard, group, sequence_parallel=sequence_parallel)
