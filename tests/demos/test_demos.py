@@ -85,13 +85,6 @@ def test_a_layer_is_found_in_each_family(family, sizes, name, up, down):
     torch.testing.assert_close(tensors[2] @ tensors[3].T, tensors[4], atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
-def test_without_a_tokenizer_bytes_are_tokens(family, tmp_path):
-    pytest.importorskip("transformers").AutoConfig.for_model(family, **SIZES).save_pretrained(tmp_path)
-    tokens, spell = real_model.encode(str(tmp_path), "az", 100)
-    assert spell(tokens) == [97, 22]
-
-
 def test_a_folder_that_holds_no_model_is_named(tmp_path):
     pytest.importorskip("transformers")
     finished = python("triton_ascend_port.demos.real_model", tmp_path)

@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from ..dispatch import TokenExchange, grouped_matmul
-from ..symmetric import check
+from triton_ascend_port import TokenExchange, check, grouped_matmul
+
+from .experts import cut_into_experts
 from .ranks import joined, torchrun, under_torchrun
 
 HIDDEN, INNER, EXPERTS, TOP_K, SHARED = 128, 64, 8, 2, 2
@@ -78,10 +79,10 @@ def attend(exchange: TokenExchange, blocks: list[torch.nn.Module]) -> float:
 def expert_weights(block: torch.nn.Module) -> tuple[torch.Tensor, torch.Tensor]:
     """`[experts, 2 * INNER, HIDDEN]` and `[experts, HIDDEN, INNER]`. The wide shared MLP is a sum of narrow experts."""
     gate, up, down = (block.get_parameter(f"shared_experts.{name}_proj.weight") for name in ("gate", "up", "down"))
-    shared = torch.cat([gate.view(SHARED, INNER, HIDDEN), up.view(SHARED, INNER, HIDDEN)], 1)
+    gate_up, down = cut_into_experts(gate, up, down, SHARED)
     return (
-        torch.cat([block.get_parameter("experts.gate_up_proj"), shared]),
-        torch.cat([block.get_parameter("experts.down_proj"), down.view(HIDDEN, SHARED, INNER).transpose(0, 1)]),
+        torch.cat([block.get_parameter("experts.gate_up_proj"), gate_up]),
+        torch.cat([block.get_parameter("experts.down_proj"), down]),
     )
 
 

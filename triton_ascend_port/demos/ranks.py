@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..symmetric.buffer import resolve_device
 from ..symmetric.group import Group, exchange, resolve_timeout
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -34,6 +35,11 @@ def torchrun(world: int, module: str, *args: str) -> int:
 def highest(group: Group | None, value: float) -> float:
     """The largest `value` of any rank; with no group, this rank's. It touches no device."""
     return value if group is None else max(exchange(group, value, resolve_timeout(None), "report a measurement"))
+
+
+def default_device(*, cpu: bool = False) -> torch.device:
+    """Where a demo with no ranks runs."""
+    return resolve_device("cpu" if cpu else None)
 
 
 @contextlib.contextmanager
