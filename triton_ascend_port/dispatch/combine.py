@@ -10,7 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ..runtime import cdiv, describe, launch, message_code, next_power_of_2
+from ..runtime import cdiv, describe, message_code, next_power_of_2
+from ..runtime.script import Script
 from ..symmetric import Peers, healthy, leave, local_ptr, peek, take_ticket, wait_until
 from ..symmetric.device import fault_flag
 from .layout import DROPPED, INACTIVE, RETURNED, UNROUTABLE, ReturnLayout
@@ -33,35 +34,34 @@ class Rota(NamedTuple):
 
 
 def combine_rows(
+    script: Script,
     window: Window,
     layout: ReturnLayout,
     sender: Sender,
     weights: torch.Tensor,
-    hidden: int,
-    dtype: torch.dtype,
+    out: torch.Tensor,
     micro_batch: int,
     rota: Rota | None = None,
-) -> torch.Tensor:
+) -> None:
     """Slots past the last column of `weights` have weight 1. With a `rota`, `micro_batch` is a step from its cursor."""
-    device, peers, (tokens, weighted) = window.device, window.buffer.peers(), weights.shape
-    out = torch.empty((tokens, hidden), dtype=dtype, device=device)
+    (tokens, weighted), hidden = weights.shape, out.shape[1]
     span = tokens if rota is None else layout.capacity
-    block, sm_count = min(next_power_of_2(hidden), _COLUMNS), describe(device).sm_count
+    block, sm_count = min(next_power_of_2(hidden), _COLUMNS), describe(window.device).sm_count
     steps = cdiv(hidden, block)
     splits = cdiv(steps, cdiv(steps, max(sm_count // max(span, 1), 1)))
-    launch(
-        _combine_kernel, (min(span * splits, _PROGRAMS_PER_SM * sm_count),), device,
-        peers, sender, rota, out, weights, weights.stride(), tokens, span, splits, micro_batch,
+    script.launch(
+        _combine_kernel, (min(span * splits, _PROGRAMS_PER_SM * sm_count),),
+        script.keep(window.buffer.peers()), script.keep(sender), rota, out, weights, weights.stride(),
+        tokens, span, splits, micro_batch,
         layout, weighted, hidden, block, next_power_of_2(layout.slots + 1), num_warps=max(block // 256, 1),
         enable_fp_fusion=False,  # each product is rounded, as in the reference
         maxnreg=128,  # or ptxas saves registers by waiting for one slot before it loads the next
     )  # fmt: skip
-    return out
 
 
-def await_next_micro_batch(window: Window, layout: ReturnLayout, routes: torch.Tensor, cursor: torch.Tensor) -> None:
+def await_next_micro_batch(script: Script, window: Window, layout: ReturnLayout, routes: torch.Tensor, cursor: torch.Tensor) -> None:
     """Advance the cursor, and wait for all of that micro-batch's flags. `combine_rows` clears them."""
-    launch(_await_kernel, (1,), window.device, window.buffer.peers(), routes, cursor, layout, 1024)
+    script.launch(_await_kernel, (1,), *map(script.keep, (window.buffer.peers(), routes, cursor)), layout, 1024)
 
 
 @triton.jit(do_not_specialize=["tokens", "span", "splits", "micro_batch"])

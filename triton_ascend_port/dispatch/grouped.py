@@ -1,8 +1,12 @@
 """The experts' matmul: each group of rows times its own weight, with the groups' bounds read on the device."""
 
+import functools
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ..gemm.epilogue import Epilogue, finish_tile
 from ..gemm.loop import multiply_tile
@@ -10,12 +14,16 @@ from ..gemm.operands import Corner, Matrix, as_matrix, as_vector, span, store_ti
 from ..gemm.order import locate_tile
 from ..gemm.plan import TilePlan, plan_tiles
 from ..gemm.product import Product, as_boxes
-from ..runtime import cdiv, describe, launch, message_code, next_power_of_2, raise_reported, report, status_word
-from ..runtime.checks import FLOATS, HALF_FLOATS, INDICES, check_dtype, check_int, check_tensor, common_device
+from ..runtime import Card, cdiv, describe, message_code, next_power_of_2, raise_reported, report, status_word
+from ..runtime.checks import FLOATS, HALF_FLOATS, INDICES, check_dtype, check_int, check_tensor
+from ..runtime.operators import register
+from ..runtime.script import Layout, Script, layouts_of, stand_ins
 from .rows import lane_of, within
 
 _BAD_OFFSETS = message_code("offsets must ascend from 0 to at most the rows of x, but group {index} ends at {value}")
 _BAD_LAYER = message_code("layer {value} is out of range for a weight of {index} layers")
+
+_NAMES = "x", "weight", "offsets", "x_scale", "w_scale", "layer"
 
 
 def grouped_matmul(
@@ -42,38 +50,101 @@ def grouped_matmul(
 
     Bad offsets or a bad layer make the result NaN, and are a `DeviceValueError`.
     """
-    check_tensor("x", x, (*HALF_FLOATS, torch.int8), ("rows", "K"))
-    (rows, k), stacked = x.shape, () if layer is None else ("layers",)
-    check_tensor("weight", weight, (x.dtype,), (*stacked, "groups", "N", k))
-    groups, n = weight.shape[-3:-1]
-    check_tensor("offsets", offsets, INDICES, (groups + 1,))
-    if layer is not None:
-        check_tensor("layer", layer, (torch.int32,), (1,))
-    if x.dtype == torch.int8:
-        check_tensor("x_scale", x_scale, FLOATS, (rows,))
-        check_tensor("w_scale", w_scale, FLOATS, weight.shape[:-1])
-    elif x_scale is not None or w_scale is not None:
-        raise ValueError(f"x_scale and w_scale are for int8 operands, but x is {x.dtype}")
-    out_dtype = out_dtype or (torch.bfloat16 if x.dtype == torch.int8 else x.dtype)
-    check_dtype("out_dtype", out_dtype, FLOATS)
-    device = common_device(x=x, weight=weight, offsets=offsets, x_scale=x_scale, w_scale=w_scale, layer=layer)
-    typical = cdiv(rows, max(groups, 1)) if typical_rows is None else check_int("typical_rows", typical_rows, 1)
+    return _grouped_matmul(x, weight, offsets, x_scale, w_scale, layer, out_dtype, typical_rows)
 
-    card = describe(device)
-    # The groups fill the card together, as one wide weight would. Past 256 rows every plan is the same.
-    plan = plan_tiles(card, min(next_power_of_2(typical), 256), n * groups, k, x.element_size())
-    out = torch.empty((rows, n), dtype=out_dtype, device=device)
+
+def _result_dtype(x: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
+    return out_dtype or (torch.bfloat16 if x.dtype == torch.int8 else x.dtype)
+
+
+def _fake(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    return x.new_empty((*x.shape[:1], *weight.shape[-2:-1]), dtype=_result_dtype(x, others[-2]))
+
+
+@register("grouped_matmul", fake=_fake)
+def _grouped_matmul(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    x_scale: Tensor | None,
+    w_scale: Tensor | None,
+    layer: Tensor | None,
+    out_dtype: torch.dtype | None,
+    typical_rows: int | None,
+) -> Tensor:
+    tensors = x, weight, offsets, x_scale, w_scale, layer
+    layouts = layouts_of(_NAMES, tensors)
+    try:
+        device, aligned = x.device, (x.data_ptr() | weight.data_ptr()) % 16 == 0
+    except AttributeError:
+        raise TypeError("x and weight must be tensors, got None") from None
+    if typical_rows is not None:
+        typical_rows = _bucket(check_int("typical_rows", typical_rows, 1))
+    [out] = _script(layouts, aligned, out_dtype, typical_rows, device, describe(device)).run(tensors, device)
+    raise_reported(device)
+    return out
+
+
+def _bucket(rows: int) -> int:
+    return min(next_power_of_2(rows), 256)  # past that, every plan is the same
+
+
+@functools.lru_cache(1024)
+def _script(
+    layouts: tuple[Layout | None, ...],
+    aligned: bool,
+    out_dtype: torch.dtype | None,
+    typical_rows: int | None,
+    device: torch.device,
+    card: Card,
+) -> Script:
+    x, weight, offsets, x_scale, w_scale, layer = inputs = stand_ins(_NAMES, layouts)
+    _check(*inputs)
+    check_dtype("out_dtype", out_dtype := _result_dtype(x, out_dtype), FLOATS)
+    (rows, k), (groups, n) = x.shape, weight.shape[-3:-1]
+    plan = plan_groups(card, typical_rows or _bucket(cdiv(rows, max(groups, 1))), groups, n, k, x.itemsize)
     most_tiles = min(rows // plan.block_m + groups, rows) * cdiv(n, plan.block_n)
-    launch(
-        _grouped_kernel, (min(most_tiles, card.sm_count * plan.residents),), device,
-        as_matrix(x), as_matrix(weight), as_matrix(out), Epilogue(as_vector(w_scale), as_vector(x_scale)),
-        *_boxes(x, weight, plan), status_word(device), offsets, offsets.stride(0), layer,
+    script = Script(inputs)
+    script.launch(
+        _grouped_kernel, (min(most_tiles, card.sm_count * plan.residents),),
+        as_matrix(x), as_matrix(weight), as_matrix(script.scratch(rows, n, dtype=out_dtype)),
+        Epilogue(as_vector(w_scale), as_vector(x_scale)), *(_boxes(x, weight, plan) if aligned else (None, None)),
+        script.keep(status_word(device)), offsets, offsets.stride(0), layer,
         (0, *weight.stride()[:-2])[-2:], (0, 0) if w_scale is None else (0, *w_scale.stride()[:-1])[-2:],
         rows, len(weight), groups, n, k, plan.tiles, next_power_of_2(groups),
         num_warps=plan.warps, num_stages=plan.stages,
     )  # fmt: skip
-    raise_reported(device)
-    return out
+    return script
+
+
+def plan_groups(card, rows, groups, n, k, itemsize):
+    return plan_tiles(card, rows, n * groups, k, itemsize)
+
+
+def _check(
+    x: Tensor, weight: Tensor, offsets: Tensor, x_scale: Tensor | None, w_scale: Tensor | None, layer: Tensor | None
+) -> None:
+    check_tensor("x", x, (*HALF_FLOATS, torch.int8), ("rows", "K"))
+    (rows, k), stacked = x.shape, () if layer is None else ("layers",)
+    if weight.dtype != x.dtype:
+        raise TypeError(f"weight must have the dtype of x, {x.dtype}, got {weight.dtype}")
+    if weight.ndim == 4 and layer is None:
+        raise ValueError(f"weight has a leading axis of layers, {list(weight.shape)}: pass `layer`, or index it")
+    if weight.ndim >= 3 and weight.shape[-2] == k != weight.shape[-1]:
+        raise ValueError(f"weight must be [groups, N, {k}], as in nn.Linear, got {list(weight.shape)}: pass weight.mT")
+    check_tensor("weight", weight, shape=(*stacked, "groups", "N", k))
+    check_tensor("offsets", offsets, INDICES)
+    if offsets.shape != (bounds := weight.shape[-3] + 1,):
+        raise ValueError(f"offsets must have shape [{bounds}], a 0 and then each group's end, got {list(offsets.shape)}")
+    if layer is not None:
+        check_tensor("layer", layer, (torch.int32,), (1,))
+    if x.dtype == torch.int8:
+        if x_scale is None or w_scale is None:
+            raise TypeError("int8 operands need both x_scale [rows] and w_scale [groups, N]")
+        check_tensor("x_scale", x_scale, FLOATS, (rows,))
+        check_tensor("w_scale", w_scale, FLOATS, weight.shape[:-1])
+    elif x_scale is not None or w_scale is not None:
+        raise ValueError(f"x_scale and w_scale are for int8 operands, but x is {x.dtype}")
 
 
 def _boxes(x: torch.Tensor, weight: torch.Tensor, plan: TilePlan) -> tuple:

@@ -1,12 +1,13 @@
 """The third leg: an FFN rank returns each row to the slot that it came from, and waits for nobody."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 
-from ..runtime import launch, message_code, report, status_word
+from ..runtime import message_code, report, status_word
+from ..runtime.script import Script
 from ..symmetric import Peers, healthy, peek, peer_ptr, signal
 from .layout import RETURNED, ReturnLayout
 from .rows import lane_of, plan_rows, within
@@ -24,40 +25,34 @@ _OCCUPIED = message_code("row {index} was not returned: its slot on rank {value}
 _ROWS_PER_RELEASE = tl.constexpr(32)
 
 
-class Origins(NamedTuple):
-    """Where each row came from: four int32 `[rows]` tensors."""
-
-    workers: tl.tensor
-    micro_batches: tl.tensor
-    tokens: tl.tensor
-    slots: tl.tensor
-    strides: tuple
-
-
 def return_rows(
+    script: Script,
     window: Window,
     layout: ReturnLayout,
     x: torch.Tensor,
-    origins: Origins,
+    origins: Sequence[torch.Tensor],
     count: torch.Tensor,
     worker_ranks: torch.Tensor | None,
 ) -> None:
-    """Return the first `count[0]` rows of `x`. Without `worker_ranks`, a worker's index is its rank."""
+    """Return the first `count[0]` rows of `x`. Without `worker_ranks`, a worker's index is its rank.
+
+    `origins` are four int32 `[rows]`: each row's worker, micro-batch, token and slot.
+    """
     device, (rows, hidden) = window.device, x.shape
-    plan = plan_rows(hidden, device, warps_per_sm=32)
+    plan = plan_rows(hidden, device, warps_per_sm=48)
     workers, stride = (window.buffer.world, 1) if worker_ranks is None else (len(worker_ranks), worker_ranks.stride(0))
-    launch(
+    script.launch(
         _return_kernel,
         (min(max(rows, 1), plan.programs),),
-        device,
-        window.buffer.peers(),
-        window.room,
-        status_word(device, deferred=True),
+        script.keep(window.buffer.peers()),
+        script.keep(window.room),
+        script.keep(status_word(device, deferred=True)),
         x,
         x.stride(),
         rows,
         count,
-        origins,
+        *origins,
+        tuple(ids.stride(0) for ids in origins),
         worker_ranks,
         stride,
         workers,
@@ -69,7 +64,10 @@ def return_rows(
     )
 
 
-@triton.jit(do_not_specialize=["rows", "workers"], do_not_specialize_on_alignment=["count_ptr", "worker_ranks"])
+_ANY_ALIGNMENT = ["count_ptr", "worker_ids", "micro_batch_ids", "token_ids", "slot_ids", "worker_ranks"]
+
+
+@triton.jit(do_not_specialize=["rows", "workers"], do_not_specialize_on_alignment=_ANY_ALIGNMENT)
 def _return_kernel(
     peers: Peers,
     room: tl.tensor,
@@ -78,7 +76,11 @@ def _return_kernel(
     x_strides: tl.tuple,
     rows: tl.tensor,
     count_ptr: tl.tensor,
-    origins: Origins,
+    worker_ids: tl.tensor,
+    micro_batch_ids: tl.tensor,
+    token_ids: tl.tensor,
+    slot_ids: tl.tensor,
+    id_strides: tl.tuple,
     worker_ranks: tl.tensor | None,
     worker_ranks_stride: tl.tensor,
     workers: tl.tensor,
@@ -90,9 +92,10 @@ def _return_kernel(
     programs, first = tl.num_programs(0), tl.program_id(0)
     lanes, columns = tl.arange(0, _ROWS_PER_RELEASE), tl.arange(0, BLOCK)
     sources = x + columns.to(tl.int64) * x_strides[1]
+    origins = worker_ids, micro_batch_ids, token_ids, slot_ids
 
     # The ids, the count and the fault word share one trip to memory.
-    ids = _load_origins(origins, first + lanes * programs, rows)
+    ids = _load_origins(origins, id_strides, first + lanes * programs, rows)
     given = tl.load(count_ptr)
     sound = within(given, rows + 1)
     count = tl.where(healthy(peers) & sound, given, 0).to(tl.int32)
@@ -110,29 +113,36 @@ def _return_kernel(
             report(status, _OCCUPIED, row, rank, occupied)
             good &= ~occupied
 
-        places = tl.where(good, (slot.to(tl.int64) << 32) | rank, -1)
-        here = tl.minimum(tl.cdiv(count - first, programs), _ROWS_PER_RELEASE)
-        for lane in range(here):
-            following = (first + (lane + 1) * programs).to(tl.int64)
-            upcoming = tl.load(sources + following * x_strides[0], (columns < HIDDEN) & (lane + 1 < here))
-            place = lane_of(places, lane)
-            data = peer_ptr(peers, tl.maximum(place, 0).to(tl.int32), x.dtype.element_ty) + LAYOUT.data_at
-            tl.store(data + (place >> 32) * LAYOUT.pitch + columns, values, (columns < HIDDEN) & (place >= 0))
-            values = upcoming
+        # No row is carried round the loop: 16-bit values would be unpacked into twice the registers.
+        slot = tl.where(good, slot, -1)
+        _put_row(peers, values, lane_of(rank, 0), lane_of(slot, 0), LAYOUT, HIDDEN)
+        for lane in range(1, tl.minimum(tl.cdiv(count - first, programs), _ROWS_PER_RELEASE)):
+            later = tl.load(sources + (first + lane * programs).to(tl.int64) * x_strides[0], columns < HIDDEN)
+            _put_row(peers, later, lane_of(rank, lane), lane_of(slot, lane), LAYOUT, HIDDEN)
         signal(flags, RETURNED, good)
 
         first += _ROWS_PER_RELEASE * programs
-        ids = _load_origins(origins, first + lanes * programs, count)
+        ids = _load_origins(origins, id_strides, first + lanes * programs, count)
 
 
 @triton.jit
-def _load_origins(origins: Origins, row: tl.tensor, rows: tl.tensor) -> tl.tuple:
+def _put_row(
+    peers: Peers, row: tl.tensor, rank: tl.tensor, slot: tl.tensor, LAYOUT: tl.constexpr, HIDDEN: tl.constexpr
+) -> None:
+    """A negative slot skips the row."""
+    columns = tl.arange(0, row.shape[0])
+    data = peer_ptr(peers, rank, row.dtype) + LAYOUT.data_at + slot.to(tl.int64) * LAYOUT.pitch
+    tl.store(data + columns, row, (columns < HIDDEN) & (slot >= 0))
+
+
+@triton.jit
+def _load_origins(origins: tl.tuple, strides: tl.tuple, row: tl.tensor, rows: tl.tensor) -> tl.tuple:
     at, real = row.to(tl.int64), row < rows
     return (
-        tl.load(origins.workers + at * origins.strides[0], real),
-        tl.load(origins.micro_batches + at * origins.strides[1], real),
-        tl.load(origins.tokens + at * origins.strides[2], real),
-        tl.load(origins.slots + at * origins.strides[3], real),
+        tl.load(origins[0] + at * strides[0], real),
+        tl.load(origins[1] + at * strides[1], real),
+        tl.load(origins[2] + at * strides[2], real),
+        tl.load(origins[3] + at * strides[3], real),
     )
 
 

@@ -1,13 +1,13 @@
 """What the four legs share: how a program holds a row, and how many programs move rows."""
 
-import functools
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..runtime import describe, next_power_of_2
+from ..runtime import describe, interpreted_as, next_power_of_2
 
 
 class RowPlan(NamedTuple):
@@ -18,14 +18,24 @@ class RowPlan(NamedTuple):
 
 def plan_rows(hidden: int, device: torch.device, warps_per_sm: int) -> RowPlan:
     """A thread holds 32 elements. `warps_per_sm` is what the kernel's registers allow, so that the grid is one wave."""
-    return _plan_rows(hidden, describe(device).sm_count, warps_per_sm)
-
-
-@functools.lru_cache(256)
-def _plan_rows(hidden: int, sm_count: int, warps_per_sm: int) -> RowPlan:
+    sm_count = describe(device).sm_count
     block = next_power_of_2(hidden)
     warps = min(max(block // 1024, 1), 16)
     return RowPlan(block, warps, sm_count * min(max(warps_per_sm // warps, 1), 6))
+
+
+@interpreted_as(lambda: None)
+@triton.jit
+def let_next_kernel_start() -> None:
+    """If that one has `launch_pdl`. Needs sm_90 or newer."""
+    gdc_launch_dependents()
+
+
+@interpreted_as(lambda: None)
+@triton.jit
+def wait_for_previous_kernel() -> None:
+    """A kernel with `launch_pdl` touches no memory before this."""
+    gdc_wait()
 
 
 @triton.jit

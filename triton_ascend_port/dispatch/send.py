@@ -15,6 +15,7 @@ import triton.language as tl
 
 from ..gemm.quantized import peak_magnitude, round_to_int8
 from ..runtime import launch, message_code, next_power_of_2, report, status_word
+from ..runtime.script import Script
 from ..symmetric import Peers, healthy, leave, local_ptr, my_rank, peer_ptr, signal, wait_all
 from ..symmetric.device import fault_flag, notes_of, set_bits
 from .layout import CLOSED, EMPTY, EXPERT_BITS, INACTIVE, RETURNED, UNROUTABLE, InboxLayout, scale_bytes
@@ -60,7 +61,14 @@ class SendOptions(NamedTuple):
     upstream: bool  # a row for each slot, and a message that spans the capacity
 
 
+def count_layers(table: torch.Tensor, smoothing: torch.Tensor | None) -> int:
+    """Each has a leading axis of layers, or serves them all."""
+    layers = table.shape[0] if table.ndim == 3 else 2**31 - 1
+    return min(layers, smoothing.shape[0]) if smoothing is not None and smoothing.ndim == 3 else layers
+
+
 def send_tokens(
+    script: Script,
     window: Window,
     layout: InboxLayout,
     sender: Sender,
@@ -75,23 +83,19 @@ def send_tokens(
     micro_batch: torch.Tensor | int,
     layer: torch.Tensor | int,
 ) -> None:
-    """Send `x` `[tokens, hidden]`. `table` and `smoothing` have a leading axis of layers, or serve them all."""
+    """Send `x` `[tokens, hidden]`. The worker, the micro-batch and the layer may each be on the device."""
     device, (tokens, hidden) = window.device, x.shape
     plan, servers = plan_rows(hidden, device, warps_per_sm=16), ffn_ranks.shape[0]
     span = layout.capacity if options.upstream else tokens
     # With few tokens, several programs share one token's slots.
     splits = max(min(plan.programs // max(span, 1), layout.slots if options.upstream else servers), 1)
-    layers = table.shape[0] if table.ndim == 3 else 2**31 - 1
-    if smoothing is not None and smoothing.ndim == 3:
-        layers = min(layers, smoothing.shape[0])
-    launch(
+    script.launch(
         _send_kernel,
         (min(max(span * splits, 1), plan.programs),),
-        device,
-        window.buffer.peers(),
-        sender,
-        status_word(device),
-        ffn_ranks,
+        script.keep(window.buffer.peers()),
+        script.keep(sender),
+        script.keep(status_word(device)),
+        script.keep(ffn_ranks),
         _by_layer(table),
         Strided(x, x.stride()),
         Strided(expert_ids, expert_ids.stride()),
@@ -101,7 +105,7 @@ def send_tokens(
         worker,
         micro_batch,
         layer,
-        layers,
+        count_layers(table, smoothing),
         tokens,
         span,
         splits,

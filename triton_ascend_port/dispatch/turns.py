@@ -1,6 +1,7 @@
 """Keeps the calls that share a piece of device state from running at the same time."""
 
 import threading
+from collections.abc import Sequence
 
 import torch
 
@@ -25,3 +26,26 @@ class Turn:
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
+
+
+class MicroBatchTurns:
+    """A turn for each micro-batch. Entering this takes them all, or none."""
+
+    def __init__(self, device: torch.device, count: int) -> None:
+        self.each = [Turn(device, f"micro-batch {nth}") for nth in range(count)]
+
+    def __enter__(self) -> None:
+        for taken, turn in enumerate(self.each):
+            try:
+                turn.__enter__()
+            except BaseException:
+                _give_up(self.each[:taken])
+                raise
+
+    def __exit__(self, *_: object) -> None:
+        _give_up(self.each)
+
+
+def _give_up(turns: Sequence[Turn]) -> None:
+    for turn in turns:
+        turn.__exit__()

@@ -1,26 +1,29 @@
-"""A symmetric buffer as the token exchange uses it."""
+"""A symmetric buffer as the token exchange uses it, and the launches that have been planned on it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from ..runtime.checks import check_tensor
+from ..runtime import describe
+from ..runtime.script import Memo, Script, layouts_of, stand_ins
 from ..symmetric import Group, SymmetricBuffer
 
 
 class Window:
     """A buffer, and the tables by which kernels keep their stores inside each peer's share of it."""
 
-    def __init__(self, buffer: SymmetricBuffer, check_slots: bool) -> None:
-        self.buffer, self.device, self.check_slots = buffer, buffer.device, check_slots
+    def __init__(self, buffer: SymmetricBuffer, check_slots: bool, owned: bool = True) -> None:
+        self.buffer, self.device, self.check_slots, self._owned = buffer, buffer.device, check_slots, owned
         # A rank has no room for its own rows.
         self.room = self.tensor([size * (rank != buffer.rank) for rank, size in enumerate(buffer.sizes)], torch.int64)
+        self.closed, self._scripts = False, Memo(4096)
 
     @classmethod
     def over(
         cls, buffer: SymmetricBuffer, group: Group, check_slots: bool, device: object, timeout: object
     ) -> "Window":
-        """A window in a buffer of the user's."""
+        """A window in a buffer of the user's, which outlives it."""
         if device is not None or timeout is not None:
             raise ValueError("a buffer brings its own device and timeout: give those to the SymmetricBuffer")
         if not isinstance(buffer, SymmetricBuffer):
@@ -31,12 +34,25 @@ class Window:
                 f"but there it is rank {buffer.rank} of {buffer.world}"
             )
         buffer.peers()  # raises if it is closed or has faulted
-        return cls(buffer, check_slots)
+        return cls(buffer, check_slots, owned=False)
 
-    def check_tensor(self, name: str, tensor: torch.Tensor, dtypes: Sequence[torch.dtype], shape: tuple | None) -> None:
-        check_tensor(name, tensor, dtypes, shape)
-        if tensor.device != self.device:
-            raise ValueError(f"{name} is on {tensor.device}, but the window is on {self.device}")
+    def script(
+        self, write: Callable[..., None], names: Sequence[str], tensors: Sequence[Any], *options: Any, numbers: int = 0
+    ) -> Script:
+        """What `write(script, *stand_ins, *options)` checks and launches. It runs once for each layout and options."""
+        layouts = layouts_of(names, tensors)
+        key = write, layouts, options, describe(self.device), self.buffer.peers().timeout
+        try:
+            return self._scripts[key]
+        except (KeyError, TypeError):  # `write` has the better message for an option that cannot be hashed
+            pass
+        for name, layout in zip(names, layouts, strict=True):
+            if layout is not None and layout[3] != self.device:
+                raise ValueError(f"{name} is on {layout[3]}, but the window is on {self.device}: move {name} there")
+        inputs = stand_ins(names, layouts) if any(layouts) else list(layouts)
+        script = Script(inputs, numbers)
+        write(script, *inputs, *options)
+        return self._scripts.keep(key, script) if _immutable(options) else script
 
     def tensor(self, contents: object, dtype: torch.dtype = torch.int32) -> torch.Tensor:
         """Private state on the device. The copy blocks, so any stream may use it at once."""
@@ -51,3 +67,16 @@ class Window:
     def require(self, rank: int, nbytes: int, role: str) -> None:
         if (size := self.buffer.sizes[rank]) < nbytes:
             raise ValueError(f"rank {rank}'s window has {size} bytes, but this layout needs {nbytes} on an {role} rank")
+
+    def close(self) -> None:
+        self.closed = True
+        self._scripts.clear()  # they would keep the buffer mapped
+        if self._owned:
+            self.buffer.close()
+
+
+def _immutable(option: Any) -> bool:
+    """A tensor may stand for an integer, and would be the same key after it had changed."""
+    if isinstance(option, tuple):
+        return all(map(_immutable, option))
+    return option is None or isinstance(option, int | str | torch.dtype | torch.device)

@@ -2,12 +2,17 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from ..dispatch.claim import ClaimRule, Receiver, claim_messages, claim_rule
 from ..dispatch.combine import await_next_micro_batch
 from ..dispatch.layout import MAX_SLOTS, MAX_WORKERS, InboxLayout, ReturnLayout, inbox_layout, return_layout
+from ..dispatch.names import give_name, named
 from ..dispatch.records import fill_records
 from ..dispatch.turns import Turn
 from ..runtime.checks import check_int
+from ..runtime.operators import register
+from ..runtime.script import Script
 from .windows import OpenWindow, window_at
 
 __all__ = ["attention_worker_scheduler_", "create_schedule_context_holder", "ffn_worker_scheduler_"]
@@ -23,11 +28,13 @@ class FfnContext:
         claims, tickets = self.window.zeros(layout.workers), self.window.zeros(2)
         self.round_robin = Receiver(claims, tickets, None, self.window.zeros(1))
         self.any_micro_batch = Receiver(claims, tickets, None, None)
+        self.name = give_name("schedule_context", self)
 
     def rule(self, group: int) -> ClaimRule:
         buffer, workers = self.window.buffer, self.layout.workers
         ffn_first = buffer.rank < workers or buffer.sizes[0] == buffer.sizes[buffer.rank] != buffer.sizes[-1]
-        return claim_rule(self.layout, group, max(buffer.world - workers, 0) if ffn_first else 0)
+        first_rank = max(buffer.world - workers, 0) if ffn_first else 0
+        return claim_rule(self.layout, group, one_micro_batch=group == workers, first_rank=first_rank)
 
     def require_no_claim(self) -> None:
         if self.claimed:
@@ -40,14 +47,17 @@ class AttentionContext:
     """An attention rank's layout and cursor."""
 
     def __init__(self, opened: OpenWindow, layout: ReturnLayout) -> None:
-        self.window, self.layout = opened.window, layout
+        self.window, self.layout, self.links = opened.window, layout, opened.links
         self.turn = Turn(self.window.device, "this schedule_context")
         self.sender = opened.sender(layout.micro_batches, layout.capacity, layout.slots)
         self.cursor, self.tickets = self.window.tensor([layout.micro_batches - 1]), self.window.zeros(2)
+        self.name = give_name("schedule_context", self)
 
 
 @dataclass(frozen=True)
 class ScheduleContextHolder:
+    """What `create_schedule_context_holder` returns."""
+
     _context: FfnContext | AttentionContext
 
     def get_schedule_context_tensor(self) -> FfnContext | AttentionContext:
@@ -104,17 +114,7 @@ def ffn_worker_scheduler_(
     Otherwise this waits until some group is wholly ready in a micro-batch, and claims each such group's lowest.
     """
     context = ffn_context(schedule_context)
-    workers, group = context.layout.workers, check_int("sync_group_size", sync_group_size, 1)
-    if workers % group:
-        raise ValueError(f"sync_group_size must divide session_num, {workers}, got {group}")
-    if execute_mode != 0:
-        raise ValueError(f"execute_mode must be 0, which makes one claim a call, got {execute_mode!r}")
-    with context.turn:
-        context.require_no_claim()
-        receiver = context.round_robin if group == workers else context.any_micro_batch
-        claim_messages(context.window, context.layout, receiver, context.rule(group))
-        context.claimed = True
-    context.window.buffer.check()
+    _claim(context.name, sync_group_size, execute_mode, context.window.device)
     return context
 
 
@@ -124,9 +124,7 @@ def attention_worker_scheduler_(schedule_context: AttentionContext) -> Attention
     The flags stay set until that call has read the rows.
     """
     context = attention_context(schedule_context)
-    with context.turn:
-        await_next_micro_batch(context.window, context.layout, context.sender.routes, context.cursor)
-    context.window.buffer.check()
+    _await(context.name, context.window.device)
     return context
 
 
@@ -140,6 +138,42 @@ def attention_context(given: object) -> AttentionContext:
     if not isinstance(given, AttentionContext):
         raise TypeError(_wrong_context(1, given))
     return given
+
+
+@register("npu_ffn_worker_scheduler", fake=lambda *_: None, ordered=True, capturable=False)
+def _claim(schedule_context: str, sync_group_size: int, execute_mode: int, device: torch.device) -> None:
+    context: FfnContext = named(schedule_context)
+    script = context.window.script(_write_claim, (), (), schedule_context, sync_group_size, execute_mode)
+    with context.turn:
+        context.require_no_claim()
+        script.run((), context.window.device)
+        context.claimed = True
+    context.window.buffer.check()
+
+
+def _write_claim(script: Script, name: str, sync_group_size: int, execute_mode: int) -> None:
+    context: FfnContext = named(name)
+    workers, group = context.layout.workers, check_int("sync_group_size", sync_group_size, 1)
+    if workers % group:
+        raise ValueError(f"sync_group_size must divide session_num, {workers}, got {group}")
+    if execute_mode != 0:
+        raise ValueError(f"execute_mode must be 0, which makes one claim a call, got {execute_mode!r}")
+    receiver = context.round_robin if group == workers else context.any_micro_batch
+    claim_messages(script, context.window, context.layout, receiver, context.rule(group))
+
+
+@register("npu_attention_worker_scheduler", fake=lambda *_: None, ordered=True)
+def _await(schedule_context: str, device: torch.device) -> None:
+    context: AttentionContext = named(schedule_context)
+    script = context.window.script(_write_await, (), (), schedule_context)
+    with context.turn:
+        script.run((), context.window.device)
+    context.window.buffer.check()
+
+
+def _write_await(script: Script, name: str) -> None:
+    context: AttentionContext = named(name)
+    await_next_micro_batch(script, context.window, context.layout, context.sender.routes, context.cursor)
 
 
 def _wrong_context(mode: int, given: object) -> str:

@@ -13,8 +13,8 @@ from ..symmetric import Group, SymmetricBuffer, host_barrier, resolve_group
 class OpenWindow:
     """A window, and the state that the operators on it share."""
 
-    def __init__(self, window: Window, owned: bool) -> None:
-        self.window, self.owned = window, owned
+    def __init__(self, window: Window, links: list[torch.Tensor | None]) -> None:
+        self.window, self.links = window, links
         self.ranks = window.tensor(range(window.buffer.world))
         self._senders: dict[tuple[int, int, int], Sender] = {}
 
@@ -22,8 +22,14 @@ class OpenWindow:
         shape = micro_batches, capacity, slots
         return self._senders.get(shape) or self._senders.setdefault(shape, Sender.create(self.window, *shape))
 
+    def check_world_size(self, world_size: int) -> int:
+        if check_int("world_size", world_size) != (world := self.window.buffer.world):
+            raise ValueError(f"world_size must be the group's size, {world}, got {world_size}")
+        return world
+
 
 _windows: weakref.WeakKeyDictionary[Group, OpenWindow] = weakref.WeakKeyDictionary()
+_links: dict[str, list[torch.Tensor | None]] = {}  # by the group's name, which the compiler can look up
 
 
 def open_window(
@@ -50,23 +56,27 @@ def open_window(
     else:
         window = Window.over(buffer, group, check_slots, device, timeout)
         host_barrier(group, buffer.timeout)
-    opened = OpenWindow(window, owned=buffer is None)
+    opened = OpenWindow(window, [])
     close_window(group)
-    _windows[group] = opened
+    _windows[group], _links[group.group_name] = opened, opened.links
     return window.buffer.local
 
 
 def close_window(group: Group | str | None = None) -> None:
     """Let go of the group's window, if it has one, waiting for no peer. A buffer of the user's stays open."""
-    if (opened := _windows.pop(resolve_group(group), None)) and opened.owned:
-        opened.window.buffer.close()
-
-
-def window_of_group(group: Group | str, world_size: int) -> OpenWindow:
     group = resolve_group(group)
-    if check_int("world_size", world_size) != group.size():
-        raise ValueError(f"world_size must be the group's size, {group.size()}, got {world_size}")
-    if (opened := _windows.get(group)) is None:
+    if opened := _windows.pop(group, None):
+        _links.pop(group.group_name, None)
+        opened.window.close()
+
+
+def links_of(group_name: str) -> list[torch.Tensor | None]:
+    """A `link_to` for each send that was made with gradients enabled and is not yet combined, oldest first."""
+    return _links.get(group_name, [])
+
+
+def window_of_group(group_name: str) -> OpenWindow:
+    if (opened := _windows.get(resolve_group(group_name))) is None:
         raise ValueError("group has no window: call npu.open_window(group, nbytes) on every rank first")
     return opened
 
