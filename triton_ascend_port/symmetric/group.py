@@ -1,6 +1,7 @@
 """Who the ranks are, and how their hosts agree on something when a window is made."""
 
 import contextlib
+import itertools
 import json
 import os
 import time
@@ -17,6 +18,9 @@ from .faults import CommunicationError, PeerMismatchError, PeerTimeoutError
 
 TIMEOUT_VARIABLE = "TRITON_ASCEND_PORT_TIMEOUT"
 
+_local_numbers = itertools.count()
+_local_ranks: "weakref.WeakValueDictionary[str, LocalRank]" = weakref.WeakValueDictionary()
+
 
 @dataclass(eq=False)
 class LocalRank:
@@ -29,6 +33,10 @@ class LocalRank:
     world: int
     store: dist.Store | None = None
     windows: dict[int, torch.Tensor] = field(default_factory=dict)  # shared by the ranks while they make a buffer
+    group_name: str = field(default_factory=lambda: f"local rank {next(_local_numbers)}", init=False)
+
+    def __post_init__(self) -> None:
+        _local_ranks[self.group_name] = self
 
     def rank(self) -> int:
         return self.index
@@ -50,6 +58,8 @@ def resolve_group(group: Group | str | None, name: str = "group") -> Group:
     """A group given as itself, by its `group_name`, or as None for the default one."""
     if isinstance(group, Group):
         return group
+    if isinstance(group, str) and (local := _local_ranks.get(group)):
+        return local
     if not dist.is_initialized():
         raise ValueError(
             f"{name} needs a process group: start the ranks with torchrun and call torch.distributed.init_process_group"
