@@ -1,6 +1,5 @@
 """The token exchange, leg by leg on one device and as a round trip over ranks; and the experts' matmul."""
 
-import dataclasses
 import functools
 import random
 import sys
@@ -65,7 +64,7 @@ def leg(name: str, shape: Shape, world: int, setting: Setting) -> Trial:
     """One rank's leg, repeated with all ranks' windows on one device. A leg that uses up flags first sets them again,
     in a launch that is counted in its time, and is also timed alone."""
     device, half = setting.device, world // 2
-    ranks = run_local(lambda group: exchange_for(shape, group, device), world, device)
+    ranks: list[Any] = run_local(lambda group: exchange_for(shape, group, device), world, device)
     inputs = [tokens_of(shape, worker, device) for worker in range(half)]
     worker, server, mine = ranks[0], ranks[half], inputs[0]
     for rank, tokens in zip(ranks, inputs, strict=False):
@@ -76,27 +75,31 @@ def leg(name: str, shape: Shape, world: int, setting: Setting) -> Trial:
     row_bytes = shape.hidden * batch.rows.element_size()
     flags = worker._window.buffer.local[: 4 * mine.ids.numel()].view(torch.int32)
 
+    def reply() -> None:
+        server._server.owed.add(batch.origins.untyped_storage())
+        server.reply(y, batch)
+
     def finish_round(_: object = None) -> None:
-        server.reply(y, dataclasses.replace(batch))
+        reply()
         for other in ranks[half + 1 :]:
             theirs = other.receive()
             other.reply(y if shape.int8 else theirs.rows, theirs)
         _check_sum(worker.combine(mine.weights), mine, shape)
 
     def free_inboxes() -> None:
-        torch._foreach_zero_([rank._lookout.ready[0] for rank in ranks[half:]])
+        torch._foreach_zero_([rank._server.lookout.ready[0] for rank in ranks[half:]])
 
     def dispatch() -> None:
-        worker._in_flight[0] = None
+        worker._worker.in_flight[0] = None
         free_inboxes()
         worker.dispatch(mine.x, mine.ids)
 
     def receive() -> ExpertBatch:
-        server._lookout.ready.fill_(1)
+        server._server.lookout.ready.fill_(1)
         return server.receive(count)
 
     def combine() -> torch.Tensor:
-        worker._in_flight[0] = shape.tokens
+        worker._worker.in_flight[0] = shape.tokens
         flags.fill_(1)
         return worker.combine(mine.weights)
 
@@ -107,11 +110,11 @@ def leg(name: str, shape: Shape, world: int, setting: Setting) -> Trial:
         return Trial(dispatch, lambda _: _check_batch(receive(), server, shape), rivals, {"flags": free_inboxes}, moved)
     if name == "receive":
         moved = (count + int((destinations == 0).any(2).sum())) * row_bytes
-        parts = {"flags": lambda: server._lookout.ready.fill_(1)}
+        parts = {"flags": lambda: server._server.lookout.ready.fill_(1)}
         return Trial(receive, lambda result: _check_batch(result, server, shape), rivals, parts, moved)
     if name == "reply":
         moved = 4 * count * shape.hidden
-        return Trial(lambda: server.reply(y, dataclasses.replace(batch)), finish_round, rivals, bytes_moved=moved)
+        return Trial(reply, finish_round, rivals, bytes_moved=moved)
     finish_round()
     moved = (shape.top_k + 1) * mine.x.nbytes
     return Trial(combine, lambda out: _check_sum(out, mine, shape), rivals, {"flags": lambda: flags.fill_(1)}, moved)

@@ -275,7 +275,7 @@ def test_threads_share_an_exchange_but_not_a_micro_batch(device):
         worker.dispatch(tokens.x, tokens.ids)
         waiting = threading.Thread(target=lambda: results.append(worker.combine(tokens.weights)))
         waiting.start()
-        while not worker._turns[0]._lock.locked():
+        while not worker._worker.turns.each[0]._lock.locked():
             pass
         with pytest.raises(RuntimeError, match="another thread is in a call on micro-batch 0"):
             worker.combine(tokens.weights)

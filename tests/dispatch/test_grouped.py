@@ -68,9 +68,9 @@ def test_bad_values_are_reported_and_give_nan(offsets, layer, message, device, m
 
 def test_bad_arguments_are_named(device):
     x, w, offsets, x_scale, w_scale = operands([2, 5], 24, 32, torch.int8, device)
-    with pytest.raises(ValueError, match=r"offsets must have shape \[3\], got \[2\]"):
+    with pytest.raises(ValueError, match=r"offsets must have shape \[3\], a 0 and then each group's end, got \[2\]"):
         tap.grouped_matmul(x, w, offsets[1:], x_scale, w_scale)
-    with pytest.raises(TypeError, match="w_scale must be a"):
+    with pytest.raises(TypeError, match="need both x_scale"):
         tap.grouped_matmul(x, w, offsets, x_scale)
     with pytest.raises(ValueError, match="are for int8 operands"):
         tap.grouped_matmul(x.half(), w.half(), offsets, x_scale, w_scale)

@@ -83,5 +83,6 @@ def test_an_inbox_is_freed_once_and_after_its_last_row_is_read(device):
         with executed_by(timeline := Timeline()):
             server.receive()
         window = window_bytes(server)
-        _claimed, freed = timeline.times("atomic", window[:4])
+        *looks, freed = timeline.times("atomic", window[:4])
+        assert max(looks) < min(timeline.times("load", window[512:]))
         assert freed > max(timeline.times("load", window))

@@ -1,8 +1,8 @@
 """The first launch of the second leg: which row of the batch each slot of the claimed messages becomes.
 
 Each program owns a few experts and reads every entry itself, so the sort is stable with no atomics and no exchange
-between programs. A thread holds a run of consecutive entries, and keeps a bit for each that is its expert's. So a
-production batch takes one trip to memory and one scan over the threads, whatever its number of tokens.
+between programs. A thread holds runs of consecutive entries, and keeps a bit for each that is its expert's. So a
+production batch takes one trip to memory and one scan over the threads.
 """
 
 from typing import NamedTuple
@@ -27,6 +27,8 @@ _OVERFLOW = message_code("more than max_rows = {value} rows arrived; the outputs
 
 # Five 128-bit loads. With an odd number, neighbouring threads read different banks of L1.
 _RUN = tl.constexpr(20)
+_THREADS = tl.constexpr(256)  # each repeats the claim and the sums, so more would only add instructions
+_MOST_RUNS = tl.constexpr(1024)  # in one step: 4 workers of 512 tokens in 9 slots
 
 # Until the second launch has copied a row, these two rows of its origins say where it is.
 SOURCE = tl.constexpr(0)  # the inbox slot that holds it
@@ -54,8 +56,7 @@ def sort_entries(
     layer: torch.Tensor | None,
 ) -> None:
     card, keep = describe(window.device), script.keep
-    runs = layout.workers * cdiv(layout.record + 1, _RUN.value)
-    warps = min(max(next_power_of_2(cdiv(runs, 32)), 4), 32)
+    most_runs = min(next_power_of_2(layout.workers * cdiv(layout.record + 1, _RUN.value)), _MOST_RUNS.value)
     # One more than the experts: it takes the entries that name none, and ends the offsets. The programs wait for
     # peers, so they leave half of the SMs to whatever those peers are waiting for.
     owned = cdiv(keys.experts + 1, max(card.sm_count // 2, 1))
@@ -63,12 +64,13 @@ def sort_entries(
         _sort_kernel, (cdiv(keys.experts + 1, owned),),
         keep(window.buffer.peers()), keep(window.room), keep(status_word(window.device, deferred=True)), keep(receiver),
         offsets, origins, layer, origins.shape[1], micro_batch, layout, rule, keys,
-        next_power_of_2(layout.workers), 32 * warps, owned, next_power_of_2(owned), card.arch >= 90, num_warps=warps,
+        next_power_of_2(layout.workers), most_runs, owned, next_power_of_2(owned), card.arch >= 90,
+        num_warps=_THREADS.value // 32, maxnreg=168,
     )  # fmt: skip
 
 
 class _Messages(NamedTuple):
-    """One claimed message, or one for each thread."""
+    """One claimed message, or one for each run."""
 
     micro_batch: tl.tensor
     first_slot: tl.tensor  # in the inbox
@@ -78,7 +80,7 @@ class _Messages(NamedTuple):
 
 
 class _Runs(NamedTuple):
-    """Each thread's run of entries."""
+    """Runs of entries, each held by one thread."""
 
     messages: _Messages
     first: tl.tensor  # a run starts at a multiple of 16 bytes, so this may be up to 3 before the message
@@ -99,7 +101,7 @@ def _sort_kernel(
     RULE: tl.constexpr,
     KEYS: tl.constexpr,
     WORKERS: tl.constexpr,
-    THREADS: tl.constexpr,
+    MOST_RUNS: tl.constexpr,
     OWNED: tl.constexpr,
     OWNED_LANES: tl.constexpr,
     EARLY: tl.constexpr,
@@ -116,10 +118,37 @@ def _sort_kernel(
         words = await_claim(peers, receiver, worker, INBOX)
     if EARLY:
         let_next_kernel_start()  # only now, or its programs would fill the SMs while this one waits for a peer
-    _, _, lengths = read_claim(words, INBOX)
-    runs_each = tl.cdiv(tl.max(lengths) + 3, _RUN)
-    steps = tl.cdiv(INBOX.workers * runs_each, THREADS)
-    leading = _deal(peers, words, runs_each, 0, INBOX, KEYS, THREADS)
+    runs_each = tl.cdiv(tl.max(read_claim(words, INBOX)[2]) + 3, _RUN)
+    places = peers, room, status, offsets, origins, max_rows
+    if MOST_RUNS > _THREADS and INBOX.workers * runs_each > _THREADS:
+        _sort(*places, words, runs_each, INBOX, KEYS, MOST_RUNS, OWNED, OWNED_LANES)
+    else:  # a decode step does not pay for the capacity
+        _sort(*places, words, runs_each, INBOX, KEYS, _THREADS, OWNED, OWNED_LANES)
+
+    if RULE is not None and RULE.unanimous:
+        if take_ticket(receiver.tickets) == tl.num_programs(0) - 1:  # every program has read what this overwrites
+            publish(receiver, choice, layer_out, INBOX, RULE)
+
+
+@triton.jit
+def _sort(
+    peers: Peers,
+    room: tl.tensor,
+    status: tl.tensor,
+    offsets: tl.tensor,
+    origins: tl.tensor,
+    max_rows: tl.tensor,
+    words: tl.tensor,
+    runs_each: tl.tensor,
+    INBOX: tl.constexpr,
+    KEYS: tl.constexpr,
+    RUNS: tl.constexpr,
+    OWNED: tl.constexpr,
+    OWNED_LANES: tl.constexpr,
+) -> None:
+    """Sort for this program's experts, in steps of `RUNS` runs. Only the steps after the first are read twice."""
+    steps = tl.cdiv(INBOX.workers * runs_each, RUNS) if RUNS == _MOST_RUNS else 1
+    leading = _deal(peers, words, runs_each, 0, INBOX, KEYS, RUNS)
 
     expert = tl.program_id(0) * OWNED
     owned, end = expert + tl.arange(0, OWNED_LANES), tl.minimum(expert + OWNED, KEYS.experts + 1)
@@ -128,7 +157,7 @@ def _sort_kernel(
         before, mine, above = _scan(peers, leading, expert, KEYS, OWNED)
         count = _ones(mine)
         for step in range(1, steps):
-            runs = _deal(peers, words, runs_each, step, INBOX, KEYS, THREADS)
+            runs = _deal(peers, words, runs_each, step, INBOX, KEYS, RUNS)
             more_before, more, higher = _scan(peers, runs, expert, KEYS, OWNED)
             before, count, above = before + more_before, count + _ones(more), tl.minimum(above, higher)
         start, total = tl.sum(before), tl.sum(count)
@@ -136,8 +165,8 @@ def _sort_kernel(
         if (total > 0) & (expert < KEYS.experts):
             filled = _place(peers, leading, mine, start, origins, max_rows, KEYS)
             for step in range(1, steps):
-                runs = _deal(peers, words, runs_each, step, INBOX, KEYS, THREADS)
-                _, more, _ = _scan(peers, runs, expert, KEYS, 1)
+                runs = _deal(peers, words, runs_each, step, INBOX, KEYS, RUNS)
+                more = _scan(peers, runs, expert, KEYS, 1)[1]
                 filled = _place(peers, runs, more, filled, origins, max_rows, KEYS)
         spare = tl.where(expert < KEYS.experts, max_rows, 0) - start
         if (total > 0) & (total > spare):
@@ -147,10 +176,6 @@ def _sort_kernel(
                 spare = _drop(peers, room, status, tl.cast(one, tl.int32), word, expert, spare, INBOX, KEYS)
         expert = tl.min(above) if OWNED > 1 else end
     tl.store(offsets + owned, tl.minimum(starts, max_rows), owned < end)
-
-    if RULE is not None and RULE.unanimous:
-        if take_ticket(receiver.tickets) == tl.num_programs(0) - 1:  # every program has read what this overwrites
-            publish(receiver, choice, layer_out, INBOX, RULE)
 
 
 @triton.jit
@@ -172,10 +197,10 @@ def _deal(
     step: tl.tensor,
     INBOX: tl.constexpr,
     KEYS: tl.constexpr,
-    THREADS: tl.constexpr,
+    RUNS: tl.constexpr,
 ) -> _Runs:
-    """A step's runs. Over steps and threads they are in the order of the sort: by worker, and then by entry."""
-    run = step * THREADS + tl.arange(0, THREADS)
+    """A step's runs. Over the steps they are in the order of the sort: by worker, and then by entry."""
+    run = step * RUNS + tl.arange(0, RUNS)
     worker = tl.minimum(run // runs_each, INBOX.workers - 1)  # the runs left over lie past the last worker's entries
     messages = _open(peers, worker, tl.gather(words, worker, 0), INBOX, KEYS)
     return _Runs(messages, (run - worker * runs_each) * _RUN - (messages.first_word & 3))
@@ -201,8 +226,12 @@ def _scan(peers: Peers, runs: _Runs, expert: tl.tensor, KEYS: tl.constexpr, OWNE
     vectors = local_ptr(peers, tl.int32) + ((runs.messages.first_word + runs.first) >> 2)[:, None] * 4 + part
     before = tl.zeros(vectors.shape, tl.int32)
     mine, above = before, before + EMPTY
+    loaded: tl.tuple = ()
     for at in tl.static_range(0, _RUN, 4):
-        keys = _keys(tl.load(vectors + at, (at < left)[:, None], EMPTY), runs.messages.first_key[:, None], KEYS)
+        loaded += (tl.load(vectors + at, (at < left)[:, None], EMPTY),)
+    tl.debug_barrier()  # or ptxas saves registers by waiting for some loads before it starts the others
+    for at in tl.static_range(0, _RUN, 4):
+        keys = _keys(loaded[at // 4], runs.messages.first_key[:, None], KEYS)
         before |= tl.where(keys < expert, 1 << (at + part), 0)
         mine |= tl.where(keys == expert, 1 << (at + part), 0)
         if OWNED > 1:

@@ -76,6 +76,11 @@ def resolve_group(group: Group | str | None, name: str = "group") -> Group:
     raise TypeError(f"{name} must be a torch.distributed.ProcessGroup or its group_name, got {type(group).__name__}")
 
 
+def name_of(group: Group | str | None) -> str:
+    """What a torch operator takes in place of a group. The compiler can trace this."""
+    return group if isinstance(group, str) else resolve_group(group).group_name
+
+
 def resolve_timeout(timeout: float | None) -> float:
     """Seconds: the argument, else the environment's, else 300."""
     name, given = ("timeout", timeout) if timeout is not None else (TIMEOUT_VARIABLE, os.environ.get(TIMEOUT_VARIABLE))
