@@ -21,7 +21,6 @@ from triton_ascend_port.runtime import cdiv
 from . import attention_entries as entries
 from . import attention_peers as peers
 from .cases import Case, Entry, Setting, Trial, drawn, eagerly, everywhere, fused, log_uniform, tenfold
-from .sweep import main
 
 CACHES = {"bf16": torch.bfloat16, "int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": torch.int32}
 
@@ -294,4 +293,6 @@ def cases(tiny: bool, draw: random.Random) -> list[Case]:
 
 
 if __name__ == "__main__":
+    from .sweep import main
+
     sys.exit(main("attention"))

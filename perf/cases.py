@@ -1,5 +1,6 @@
 """What a sweep is made of. Each sweep's module has a `cases(tiny, draw)` that lists its own, most informative first."""
 
+import argparse
 import importlib
 import random
 import re
@@ -11,9 +12,11 @@ import torch
 
 from triton_ascend_port.symmetric import Group
 
-SWEEPS = ("sparse", "attention", "dispatch", "collectives")
+SWEEPS = ("sparse", "attention", "dispatch", "collectives", "models")
+INTERFACES = ("tap", "npu", "npu-lists", "nn", "transformers", "torch.compile")
 
 Run = Callable[[], Any]
+Row = dict[str, Any]
 
 
 class Setting(NamedTuple):
@@ -60,6 +63,7 @@ class Case:
     host: str | None = None  # `perf.host_overhead` times it, and puts this after the op's name
     tenth: Build | None = None  # the same case at a tenth of the size, to see how time and memory grow
     facts: Mapping[str, Any] = field(default_factory=dict)  # by which `targets.py` finds its targets
+    sweep: str = ""  # `cases_of` fills it in
 
     def entries(self, trial: Trial) -> list[Entry]:
         return [Entry(self.interface, self.op, trial.ours), *(trial.others() if self.everywhere else ())]
@@ -83,12 +87,25 @@ def tenfold(usual: Case, large: Case) -> Case:
     return replace(large, name=f"tenfold, {large.name}", tenth=usual.build, key=False)
 
 
+def work_ratio(large: Trial, small: Trial) -> float:
+    """Of the arithmetic or the bytes, whichever grew more."""
+    return max(large.flops / max(small.flops, 1), large.bytes_moved / small.bytes_moved)
+
+
 def cases_of(sweep: str, *, tiny: bool = False, seed: int = 0) -> list[Case]:
     """`tiny` cases take the same paths on shapes that the CPU runs in a second. Their times mean nothing."""
     unique: dict[tuple[str, str], Case] = {}
     for case in importlib.import_module(f"perf.{sweep}").cases(tiny, random.Random(seed)):
-        unique.setdefault((case.op, case.name), case)
+        unique.setdefault((case.op, case.name), replace(case, sweep=sweep))
     return list(unique.values())
+
+
+def pattern(text: str) -> str:
+    """The type of a `--filter`."""
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
 
 
 def matching(cases: Iterable[Case], pattern: str) -> list[Case]:

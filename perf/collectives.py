@@ -20,7 +20,6 @@ from triton_ascend_port.symmetric import Group, LocalRank
 from . import collective_entries as entries
 from . import collective_peers as peers
 from .cases import Case, Setting, Trial, drawn, eagerly, everywhere, log_uniform, tenfold
-from .sweep import main
 
 HIDDEN, MLP, QKV = 8192, 28672, 10240
 REDUCTIONS = ("matmul_all_reduce", "matmul_all_reduce_rms_norm", "matmul_reduce_scatter")
@@ -234,4 +233,6 @@ def _assert_close(out: torch.Tensor, expected: torch.Tensor) -> None:
 
 
 if __name__ == "__main__":
+    from .sweep import main
+
     sys.exit(main("collectives"))

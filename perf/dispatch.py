@@ -14,7 +14,6 @@ from triton_ascend_port.symmetric import LocalRank, run_local
 
 from . import dispatch_peers as peers
 from .cases import Case, Entry, Run, Setting, Trial, drawn, eagerly, everywhere, log_uniform, tenfold
-from .sweep import main
 from .token_loops import Shape, Tokens, exchange_for, native_steps, npu_steps, tokens_of, whole_round
 
 LEGS = ("dispatch", "receive", "reply", "combine")
@@ -55,7 +54,8 @@ def round_trip(shape: Shape, with_peer: bool, setting: Setting) -> Trial:
         whole_round(native_steps(shape, group, exchange)),
         check,
         {"all_to_all_single": lambda: peers.all_to_all_loop(shape, group, tokens)} if with_peer else {},
-        bytes_moved=shape.tokens * shape.top_k * shape.hidden * (3 if shape.int8 else 4),
+        # A slot is written by `receive`, read and written by `reply`, and read by `combine`; this is a rank's mean.
+        bytes_moved=shape.tokens * shape.top_k * shape.hidden * (7 if shape.int8 else 8) // 2,
         others=lambda: [Entry("npu", "the four token operators", whole_round(npu_steps(shape, group, device)))],
     )
 
@@ -215,4 +215,6 @@ def cases(tiny: bool, draw: random.Random) -> list[Case]:
 
 
 if __name__ == "__main__":
+    from .sweep import main
+
     sys.exit(main("dispatch"))

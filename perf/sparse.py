@@ -15,7 +15,6 @@ from triton_ascend_port.reference import sparse as reference
 from triton_ascend_port.runtime.timer import device_time
 
 from .cases import Case, Entry, Run, Setting, Trial, drawn, eagerly, everywhere, fused, log_uniform, tenfold
-from .sweep import main
 
 # (N, K)
 LLAMA_8B = {"8B gate+up": (28672, 4096), "8B down": (4096, 14336), "8B qkv": (6144, 4096), "8B out": (4096, 4096)}
@@ -181,4 +180,6 @@ def _cusparselt(
 
 
 if __name__ == "__main__":
+    from .sweep import main
+
     sys.exit(main("sparse"))

@@ -1,14 +1,16 @@
 """Times a fused collective's phases."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from ..runtime import preload
 from ..runtime.checks import check_tensor
 from ..runtime.timer import device_time
-from ..symmetric import check
+from ..symmetric import LocalRank, check, host_barrier, prepare, resolve_group
 
 
 class Phases(NamedTuple):
@@ -34,6 +36,16 @@ def time_phases(collective: Callable[..., Any], x: torch.Tensor, *args: Any, **o
     if options.get("inplace"):
         raise ValueError("inplace must be False: the modes that are timed would overwrite residual with garbage")
     runs = [partial(collective, x, *args, **options, mode=mode) for mode in Phases._fields]
-    phases = Phases(*(device_time(run, x.device, cold=False).median for run in runs))
+    call = inspect.signature(collective).bind(x, *args, **options)
+    call.apply_defaults()
+    group = resolve_group(call.arguments.get("group", options.get("group")))
+    if isinstance(group, LocalRank) and x.is_cuda:  # loading a kernel can wait behind the spin of another thread
+        prepare(group, device=x.device)
+        with preload():
+            for run in runs:
+                run()
+    meet = partial(host_barrier, group, options.get("timeout"))
+    phases = Phases(*(device_time(run, x.device, cold=False, meet=meet).median for run in runs))
+    meet()
     check()
     return phases

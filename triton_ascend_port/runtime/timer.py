@@ -22,9 +22,7 @@ class Timing(NamedTuple):
     spread: float  # from the fastest sample to the slowest
 
 
-def device_time(
-    run: Run, device: torch.device, *, cold: bool = True, meet: Callable[[], None] = lambda: None
-) -> Timing:
+def device_time(run: Run, device: torch.device, *, cold: bool = True, meet: Run = lambda: None) -> Timing:
     """Time `run` inside a CUDA graph, so that the host plays no part. On the CPU this is wall time.
 
     With `cold`, a read of twice the L2 comes before each call, and its own time is subtracted. `meet` is a host barrier
@@ -33,6 +31,7 @@ def device_time(
     if device.type != "cuda":
         return wall_time(run, device, meet=meet)
     evict: Run = _filler(device).sum if cold else lambda: None
+    meet()  # so that no rank spins while another is still freeing its last graphs
     with torch.cuda.stream(_capturable_stream(device)):
         run()  # on the stream of the capture, so that what is kept for each stream is made outside the graph
         evict()
@@ -42,7 +41,7 @@ def device_time(
     return _summary(samples[1:])
 
 
-def wall_time(run: Run, device: torch.device, *, calls: int = 80, meet: Callable[[], None] = lambda: None) -> Timing:
+def wall_time(run: Run, device: torch.device, *, calls: int = 80, meet: Run = lambda: None) -> Timing:
     """Time back-to-back eager calls, host overhead included. The CPU makes only one."""
     meet()
     if device.type != "cuda":
@@ -81,7 +80,7 @@ def _filler(device: torch.device) -> torch.Tensor:
     return torch.zeros(torch.cuda.get_device_properties(device).L2_cache_size // 2, device=device)
 
 
-def _graph(step: Run, meet: Callable[[], None]) -> torch.cuda.CUDAGraph:
+def _graph(step: Run, meet: Run) -> torch.cuda.CUDAGraph:
     # Not `torch.cuda.graph`: it shares one stream and synchronises the device, and ranks may be threads.
     graph = torch.cuda.CUDAGraph()
     torch.cuda.current_stream().synchronize()
@@ -96,7 +95,7 @@ def _graph(step: Run, meet: Callable[[], None]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _replay(graph: torch.cuda.CUDAGraph, meet: Callable[[], None]) -> float:
+def _replay(graph: torch.cuda.CUDAGraph, meet: Run) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     meet()
     graph.replay()  # brings the ranks into step, and hides the launch of the replay that is timed
