@@ -48,11 +48,11 @@ def steps(tiny: bool = False) -> dict[str, Step]:
     if tiny:
         small = functools.partial(Step, heads=8, kv_heads=2)
         return {
-            "paged decode": small((300, 300)),
-            "mixed": small((200, 90, 30), (40, 1, 1)),
-            "int4 decode": small((300, 20), cache="int4"),
+            "paged decode": small((150, 150)),
+            "mixed": small((100, 30), (40, 1)),
+            "int4 decode": small((70, 20), cache="int4"),
             "shared prefix": small((20, 9), prefix=128),
-            "MLA decode": mla((130, 70)),
+            "MLA decode": mla((70, 9)),
         }
     uniform = [(1, 131072), (256, 1024), (1, 1024), (1, 16384), (8, 32768), (64, 2048), (256, 4096)]
     return {

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from triton_ascend_port.symmetric import Group
+from triton_ascend_port.symmetric import Group, LocalRank
 
 SWEEPS = ("sparse", "attention", "dispatch", "collectives", "models")
 INTERFACES = ("tap", "npu", "npu-lists", "nn", "transformers", "torch.compile")
@@ -67,6 +67,12 @@ class Case:
 
     def entries(self, trial: Trial) -> list[Entry]:
         return [Entry(self.interface, self.op, trial.ours), *(trial.others() if self.everywhere else ())]
+
+
+def imagined(case: Case) -> list[Setting]:
+    """In which to build a case that will not run: for its first rank and its last, whose roles may differ."""
+    groups = [LocalRank(rank, case.ranks) for rank in (0, case.ranks - 1)] if case.ranks else [None]
+    return [Setting(torch.device("meta"), group) for group in groups]
 
 
 def everywhere(case: Case) -> Case:

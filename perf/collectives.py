@@ -71,7 +71,7 @@ def cases(tiny: bool, draw: random.Random) -> list[Case]:
         everywhere(sparse("all_gather_matmul", large, 2 * mlp, hidden)),
         everywhere(sparse("matmul_all_reduce", large, hidden, mlp)),
         *(eagerly(bare(op, 16)) for op in ("all_gather", "all_reduce")),
-        eagerly(decoded(16, 4, mlp // 2), "int4"),
+        eagerly(decoded(16, 4, mlp), "int4"),
     ]
     if tiny:
         return [*found, tenfold(bare("all_reduce", 2), bare("all_reduce", 20))]

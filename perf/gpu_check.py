@@ -1,8 +1,8 @@
 """Everything that only a GPU can say, within a time budget and most informative first.
 
-In order: each operator at production shapes, its unit tests, the tests with several ranks and the demo, then timings
-beside the peers. Each stage is a process with a time limit, so a crash or a hang costs only that stage. It needs no
-network and no installation. stages.log, summary.json and the timings in results/ grow in --out as it goes.
+In order: each operator at production shapes, its unit tests, the tests with several ranks and the demo, timings
+beside the peers, and tuning. Each stage is a process with a time limit, so a crash or a hang costs only that stage. It
+needs no network and no installation. stages.log, summary.json, results/ and tables/ grow in --out as it goes.
 """
 
 import argparse
@@ -25,10 +25,13 @@ import torch
 import triton
 
 from triton_ascend_port.demos.ranks import LOOPBACK, torchrun_arguments
+from triton_ascend_port.runtime.tuning import SHIPPED
 from triton_ascend_port.symmetric.group import TIMEOUT_VARIABLE
 
-from .cases import SWEEPS
-from .sweep import RESULTS
+from . import report
+from .cases import INTERFACES, SWEEPS
+from .results import RESULTS, measurements
+from .sweep import WORLDS
 
 ROOT = Path(__file__).parent.parent
 
@@ -56,14 +59,21 @@ class Outcome:
 
 
 def phases(out: Path, tiny: bool, gpus: int) -> Iterator[Phase]:
-    cores = len(os.sched_getaffinity(0))
+    cores, operators = len(os.sched_getaffinity(0)), tuple(name for name in SWEEPS if name != "models")
+    world = max((world for world in WORLDS if world <= gpus), default=0)
 
     def patience(seconds: int) -> dict[str, str]:
         """A stuck wait should say what it waited for, and leave time for the rest."""
         return {} if tiny else {TIMEOUT_VARIABLE: str(seconds)}
 
+    def budgeted(module: str, *arguments: str) -> list[str]:
+        return ["-m", module, *(["--tiny"] if tiny else []), "--budget", "{budget}", *arguments]
+
     def sweep(name: str, *arguments: str) -> list[str]:
-        return ["-m", f"perf.{name}", *(["--tiny"] if tiny else []), "--budget", "{budget}", *arguments]
+        """torch.compile is slow to start, so it has a late stage of its own."""
+        return budgeted(
+            f"perf.{name}", "--interface", *(each for each in INTERFACES if each != "torch.compile"), *arguments
+        )
 
     def sharded(only: str, names: tuple[str, ...], environment: dict[str, str]) -> list[Stage]:
         count = 1 if tiny else min(max(cores // len(names), 1), _MOST_SHARDS)
@@ -79,19 +89,27 @@ def phases(out: Path, tiny: bool, gpus: int) -> Iterator[Phase]:
         hangs = [] if tiny else ["-o", "faulthandler_timeout=60", "-o", "faulthandler_exit_on_timeout=true"]
         return Stage(name, ["-m", "pytest", "-v", "--tb=short", *hangs, *selection], patience(30))
 
-    yield Phase(4, sharded("check", SWEEPS, patience(10)))
+    yield Phase(4, sharded("check", operators, patience(10)))
     yield Phase(4, [tests("tests", "not ranks", cores)])
     demo = [] if tiny else [Stage("demo", ["-m", "triton_ascend_port", "demo"], patience(60))]
     yield Phase(3, [tests("tests_with_ranks", "ranks", max(1, cores // 4)), *demo])
     # Peers from torch.compile take far longer to compile than to time, and only timing needs the card to itself.
     inductor = {"TORCHINDUCTOR_COMPILE_THREADS": "1", **patience(10)}
     yield Phase(2, sharded("warm", ("sparse",) if tiny else ("sparse", "attention"), inductor))
-    results = "--out", str(out / "results")
+    results, tables = ("--out", str(out / "results")), ("--out", str(out / "tables"))
     for name in SWEEPS:
-        yield Phase(2, [Stage(f"time_{name}", sweep(name, *results), patience(10))])
-    for name in ("dispatch", "collectives") if gpus > 1 else ():
-        arguments = torchrun_arguments(gpus) + sweep(name, *results)
-        yield Phase(2, [Stage(f"time_{name}_{gpus}_gpus", arguments, patience(30))])
+        yield Phase(2 if name in operators else 1, [Stage(f"time_{name}", sweep(name, *results), patience(10))])
+    for name in ("dispatch", "collectives") if world else ():
+        yield Phase(
+            2, [Stage(f"time_{name}_{world}_gpus", torchrun_arguments(world) + sweep(name, *results), patience(30))]
+        )
+    compiled = budgeted("perf", "--interface", "torch.compile", *results)
+    yield Phase(1, [Stage("time_compiled", compiled, patience(10))])
+    yield Phase(2, [Stage("tune", budgeted("perf.tune", *tables), patience(10))])
+    if world:
+        yield Phase(
+            1, [Stage(f"tune_{world}_gpus", torchrun_arguments(world) + budgeted("perf.tune", *tables), patience(30))]
+        )
 
 
 def run_phases(plan: list[Phase], budget: float, out: Path) -> list[Outcome]:
@@ -153,6 +171,12 @@ def _end(process: subprocess.Popen) -> None:
             process.wait(2)
 
 
+def _copy_json(source: Path, target: Path) -> None:
+    for file in source.glob("*.json"):
+        target.mkdir(exist_ok=True)
+        shutil.copy(file, target)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m perf.gpu_check", description=__doc__)
     parser.add_argument("--budget", type=float, default=480, help="seconds in all (default: 480)")
@@ -164,18 +188,23 @@ def main() -> int:
         parser.error("there is no GPU here; --tiny tries the script on the CPU")
 
     out = args.out.resolve()
-    (out / "results").mkdir(parents=True, exist_ok=True)
+    if RESULTS.resolve() in (out, out / "results"):
+        parser.error(f"--out must be a folder of its own, not perf/ or perf/results, got {args.out}")
+    out.mkdir(parents=True, exist_ok=True)
     everything = list(phases(out, args.tiny, torch.cuda.device_count()))
     chosen = [Phase(weight, [s for s in stages if re.search(args.only, s.name)]) for weight, stages in everything]
     if not (plan := [phase for phase in chosen if phase.stages]):
         parser.error(f"--only matches none of: {' '.join(s.name for phase in everything for s in phase.stages)}")
 
-    if not args.tiny:  # new rows replace their predecessors, and cases that there is no time for keep theirs
-        RESULTS.mkdir(exist_ok=True)
-        shutil.copytree(RESULTS, out / "results", dirs_exist_ok=True)
+    # New rows and entries replace their predecessors, and what there is no time for keeps its own.
+    kept = {} if args.tiny else {RESULTS: out / "results", SHIPPED: out / "tables"}
+    for home, copy in kept.items():
+        _copy_json(home, copy)
     outcomes = run_phases(plan, args.budget, out)
+    for home, copy in kept.items():
+        _copy_json(copy, home)
     if not args.tiny:
-        shutil.copytree(out / "results", RESULTS, dirs_exist_ok=True)
+        print(report.ending(measurements()))
     print(f"logs: {out / 'stages.log'}")
     return int(any(each.status != "passed" and not each.stage.startswith("warm_") for each in outcomes))
 

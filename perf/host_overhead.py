@@ -19,23 +19,24 @@ from triton_ascend_port.runtime import dry_run
 from triton_ascend_port.runtime.launcher import diverted
 from triton_ascend_port.symmetric import LocalRank
 
-from .cases import Case, Entry, Run, Setting, all_cases
+from . import targets
+from .cases import Case, Entry, Row, Run, all_cases, imagined, pattern
+from .report import MARKS
 from .token_loops import Shape, exchange_for, native_steps, npu_steps
 
-Row = dict[str, Any]
 Round = list[Entry]  # calls that have to be made in this order, over and over
 
 META = torch.device("meta")
 _ROUNDS = 400
 
 
-def overheads(pattern: str = "", rounds: int = _ROUNDS) -> Iterator[Row]:
+def overheads(wanted: str = "", rounds: int = _ROUNDS) -> Iterator[Row]:
     """The calls whose "op interface" matches."""
     sources = [functools.partial(_of_case, case) for case in all_cases() if case.host is not None]
     for source in (*sources, _of_token_loops):
         with dry_run(90):
-            wanted = [each for each in source() if any(_matches(pattern, entry) for entry in each)]
-            rows = [row for each in wanted for row in time_round(each, rounds)]
+            chosen = [each for each in source() if any(_matches(wanted, entry) for entry in each)]
+            rows = [row for each in chosen for row in time_round(each, rounds)]
         yield from rows
 
 
@@ -52,12 +53,12 @@ def time_round(entries: Round, rounds: int) -> list[Row]:
     ]
 
 
-def _matches(pattern: str, entry: Entry) -> bool:
-    return re.search(pattern, f"{entry.op} {entry.interface}") is not None
+def _matches(wanted: str, entry: Entry) -> bool:
+    return re.search(wanted, f"{entry.op} {entry.interface}") is not None
 
 
 def _of_case(case: Case) -> Iterator[Round]:
-    trial = case.build(Setting(META, LocalRank(0, case.ranks) if case.ranks else None))
+    trial = case.build(imagined(case)[0])
     for entry in case.entries(trial):
         yield [entry._replace(op=f"{entry.op}, {case.host}" if case.host else entry.op)]
 
@@ -101,17 +102,17 @@ def _medians(runs: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m perf.host_overhead", description=__doc__)
-    parser.add_argument("--filter", default="", help="a regular expression over 'op interface'")
+    parser.add_argument("--filter", type=pattern, default="", help="a regular expression over 'op interface'")
     parser.add_argument("--json", action="store_true", help="print a JSON list instead of a table")
     args = parser.parse_args()
     rows = overheads(args.filter)
     if args.json:
         print(json.dumps(list(rows), indent=1))
         return
-    print(f"{'op':<50}{'interface':<11}{'launches':>8}{'ours us':>9}{'bare us':>9}{'ratio':>7}  at most 2x")
-    for op, interface, launches, ours, bare in (row.values() for row in rows):
-        met = ("yes" if ours <= 2 * bare else "NO") if interface in ("tap", "npu") else ""
-        print(f"{op:<50}{interface:<11}{launches:>8}{ours:>9.1f}{bare:>9.1f}{ours / bare:>7.2f}  {met}", flush=True)
+    print(f"{'op':<50}{'interface':<14}{'launches':>8}{'ours us':>9}{'bare us':>9}{'ratio':>7}  met (at most 2x)")
+    for row in rows:
+        (op, interface, launches, ours, bare), met = row.values(), MARKS[targets.met("overhead", row)]
+        print(f"{op:<50}{interface:<14}{launches:>8}{ours:>9.1f}{bare:>9.1f}{ours / bare:>7.2f}  {met}", flush=True)
 
 
 if __name__ == "__main__":

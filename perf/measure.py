@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 import triton_ascend_port as tap
 from triton_ascend_port.demos.ranks import highest
@@ -96,8 +97,13 @@ class _Rig:
                 run()
 
     def check(self, trial: Trial, entry: Entry) -> None:
-        """No rank spins while another builds or checks, since loading one of torch's kernels can wait too."""
+        """No rank spins while another builds or checks, since loading one of torch's kernels can wait too.
+
+        The second call is checked, as it takes the path that is timed. It may be given the first's memory, so that is
+        wiped.
+        """
         self.load(entry.run)
+        tree_map_only(torch.Tensor, torch.Tensor.zero_, self._once(entry.run))
         result = self._once(entry.run)
         tap.check()
         trial.check(entry.result(result))
@@ -174,8 +180,14 @@ def _heading(case: Case, entry: Entry, rig: _Rig) -> Row:
     device, group = rig.setting
     ranks = group.size() if group else 1
     return {
-        "op": case.op, "case": case.name, "interface": entry.interface, "call": entry.op, "eager": case.eager,
-        "card": describe(device).name, "ranks": ranks, "facts": dict(case.facts),
+        "op": case.op,
+        "case": case.name,
+        "interface": entry.interface,
+        "call": entry.op,
+        "eager": case.eager,
+        "card": describe(device).name,
+        "ranks": ranks,
+        "facts": dict(case.facts),
         "gpus": min(ranks // rig.threads, torch.cuda.device_count()),
     }
 

@@ -1,6 +1,7 @@
 """Prints the measurements on file, and ends with the worst gaps against the targets."""
 
 import argparse
+import re
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from .results import RESULTS, is_measurement, measurements
 COLUMNS = ("op", "case", "through", "ours us", "spread", "peer us", "speedup", "ceiling", "peak MiB", "met", "peer")
 MARKS = {True: "yes", False: "NO", None: ""}
 
-_LINE = "{:<27}{:<54}{:<14}{:>10}{:>8}{:>10}{:>8}{:>12}{:>10}  {:<5}{}"
+_LINE = "{:<26} {:<53} {:<13} {:>9} {:>7} {:>9} {:>7} {:>11} {:>9}  {:<4} {}"
 HEADING = _LINE.format(*COLUMNS)
 
 
@@ -28,6 +29,14 @@ def case_of(row: Row) -> str:
 
 def through(row: Row) -> str:
     return row["interface"] + " v2" * row["call"].endswith("_v2")
+
+
+def by_card(rows: list[Row]) -> dict[str, list[Row]]:
+    return {card: [row for row in rows if row["card"] == card] for card in sorted({row["card"] for row in rows})}
+
+
+def plot_name(sweep: str, card: str) -> str:
+    return re.sub(r"\W+", "_", f"{sweep} {card}".lower()) + ".svg"
 
 
 def cells(row: Row) -> list[str]:
@@ -48,7 +57,7 @@ def cells(row: Row) -> list[str]:
 
 def line(row: Row) -> str:
     if "ours_us" not in row:
-        return f"{row['op']:<27}{case_of(row):<54}{through(row):<14}correct"
+        return f"{row['op']:<26} {case_of(row):<53} {through(row):<14}correct"
     notes = [f"{name} {time:.1f}" for name, time in row["parts_us"].items()]
     notes += [f"overlap {row['overlap']:.0%}"] if "overlap" in row else []
     notes += [f"{name} x{factor:.1f}" for name, factor in row.get("growth", {}).items() if factor]
@@ -84,8 +93,8 @@ def main() -> int:
     folder = parser.parse_args().results
     if not (rows := measurements(folder)):
         sys.exit(f"{folder} holds no measurements; `python -m perf` makes them, on a GPU")
-    for card in sorted({row["card"] for row in rows}):
-        print(card, HEADING, *(line(row) for row in rows if row["card"] == card), "", sep="\n")
+    for card, its in by_card(rows).items():
+        print(card, HEADING, *map(line, its), "", sep="\n")
     print(ending(rows))
     return 0
 

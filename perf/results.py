@@ -21,13 +21,13 @@ def versions() -> Row:
 
 def is_measurement(row: Row) -> bool:
     """A row of `--tiny` is not, on any device."""
-    return "ours_us" in row and row["tiny"] is False and row["gpus"] > 0
+    return "ours_us" in row and row.get("tiny") is False and row["gpus"] > 0
 
 
 def record(file: Path, row: Row) -> None:
     """Replace this case's row for this card, and keep every other. A row of `--tiny` replaces no measurement."""
     rows = json.loads(file.read_text()) if file.exists() else []
-    write(file, list({tuple(each[key] for key in (*_IDENTITY, "tiny")): each for each in [*rows, row]}.values()))
+    write(file, list({tuple(each.get(key) for key in (*_IDENTITY, "tiny")): each for each in [*rows, row]}.values()))
 
 
 def write(file: Path, content: Any) -> None:

@@ -197,7 +197,8 @@ TARGETS = [
     *_for(
         "startup",
         ("import, after torch and Triton", _where(step="import"), _seconds(0.3)),
-        ("packing a 4096 x 14336 weight on two cores", _where(step="pack"), _seconds(1)),
+        ("packing a 4096 x 14336 weight on two cores", _where(step="pack"),
+            _seconds(1), _at_most(0.625, "{:.3g}", "bytes a weight", lambda row: row["bytes_a_weight"])),
     ),
     *_for(
         "allocations",
