@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from triton_ascend_port.runtime import CARDS, assume
 from triton_ascend_port.runtime.launcher import diverted
 
-from .cases import Row, Run, all_cases, imagined, work_ratio
+from .cases import Row, Run, all_cases, growth, imagined, work_growth
 
 Storages = dict[int, torch.UntypedStorage]  # by id, which stays theirs while they are held
 
@@ -26,11 +26,8 @@ def allocations() -> Iterator[Row]:
             with assume(CARDS[90]), diverted(lambda *_: None):
                 large, usual = case.build(setting), case.tenth(setting)
                 (total, scratch), (usual_total, _) = allocated(large.ours), allocated(usual.ours)
-            growth = {
-                "work": round(work_ratio(large, usual), 3),
-                "memory": round(max(total, 1) / max(usual_total, 1), 3),
-            }
-            rows.append({"allocated_bytes": total, "scratch_bytes": scratch, "growth": growth})
+            grew = {"work": work_growth(large, usual), "memory": growth(total, usual_total)}
+            rows.append({"allocated_bytes": total, "scratch_bytes": scratch, "growth": grew})
         most = max(rows, key=lambda row: row["allocated_bytes"])
         yield {"op": case.op, "case": case.name, "facts": dict(case.facts), **most}
 

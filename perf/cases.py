@@ -63,6 +63,7 @@ class Case:
     host: str | None = None  # `perf.host_overhead` times it, and puts this after the op's name
     tenth: Build | None = None  # the same case at a tenth of the size, to see how time and memory grow
     facts: Mapping[str, Any] = field(default_factory=dict)  # by which `targets.py` finds its targets
+    tunable: bool = True  # or `perf.tune` leaves it alone, so that it shows how other shapes fare
     sweep: str = ""  # `cases_of` fills it in
 
     def entries(self, trial: Trial) -> list[Entry]:
@@ -85,17 +86,21 @@ def eagerly(case: Case, host: str | None = "") -> Case:
 
 
 def drawn(cases: Iterable[Case]) -> list[Case]:
-    """Marks cases whose shapes came from the seed. Nothing is tuned to them, and no target holds for them."""
-    return [replace(case, name=f"drawn, {case.name}", facts={}) for case in cases]
+    """Marks cases whose shapes came from the seed. No target holds for them."""
+    return [replace(case, name=f"drawn, {case.name}", facts={}, tunable=False) for case in cases]
 
 
 def tenfold(usual: Case, large: Case) -> Case:
     return replace(large, name=f"tenfold, {large.name}", tenth=usual.build, key=False)
 
 
-def work_ratio(large: Trial, small: Trial) -> float:
+def growth(large: float, small: float) -> float:
+    return round(max(large, 1) / max(small, 1), 3)
+
+
+def work_growth(large: Trial, small: Trial) -> float:
     """Of the arithmetic or the bytes, whichever grew more."""
-    return max(large.flops / max(small.flops, 1), large.bytes_moved / small.bytes_moved)
+    return max(growth(large.flops, small.flops), growth(large.bytes_moved, small.bytes_moved))
 
 
 def cases_of(sweep: str, *, tiny: bool = False, seed: int = 0) -> list[Case]:

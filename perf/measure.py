@@ -15,7 +15,7 @@ from triton_ascend_port.runtime import describe, preload
 from triton_ascend_port.runtime.timer import Timing, device_time, wall_time
 from triton_ascend_port.symmetric import LocalRank, host_barrier, run_local
 
-from .cases import INTERFACES, Case, Entry, Row, Run, Setting, Trial, work_ratio
+from .cases import INTERFACES, Case, Entry, Row, Run, Setting, Trial, growth, work_growth
 
 
 class Task(NamedTuple):
@@ -210,8 +210,8 @@ def _figures(case: Case, trial: Trial, entry: Entry, rig: _Rig) -> Row:
         small = case.tenth(rig.setting)
         rig.check(small, entry._replace(run=small.ours))
         time, small_peak = median / rig.time(small.ours).median, rig.peak_bytes(small.ours)
-        memory = None if peak is None or small_peak is None else max(peak, 1) / max(small_peak, 1)
-        row["growth"] = {"work": work_ratio(trial, small), "time": time, "memory": memory}
+        memory = None if peak is None or small_peak is None else growth(peak, small_peak)
+        row["growth"] = {"work": work_growth(trial, small), "time": time, "memory": memory}
     return row
 
 

@@ -5,13 +5,10 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
-
 from triton_ascend_port.runtime import CARDS, Binary, Card, capture
 from triton_ascend_port.runtime.binary import is_mma
-from triton_ascend_port.symmetric import LocalRank
 
-from .cases import Case, Setting, key_cases
+from .cases import Case, imagined, key_cases
 
 HEADING = f"{'kernel':<22}{'registers':>9}{'spill':>7}{'shared':>8}{'loop':>6}{'per mma':>9}  mma"
 
@@ -39,9 +36,9 @@ class Usage(NamedTuple):
 def compile_case(case: Case, card: Card | int) -> list[Binary]:
     """The distinct kernels that one call of the case launches, on the first rank and the last."""
     binaries: dict[str, Binary] = {}
-    for group in [LocalRank(rank, case.ranks) for rank in (0, case.ranks - 1)] if case.ranks else [None]:
+    for setting in imagined(case):
         with capture(card) as launches:
-            trial = case.build(Setting(torch.device("meta"), group))
+            trial = case.build(setting)
             launches.clear()
             trial.ours()
         binaries |= {launch.binary.compiled.hash: launch.binary for launch in launches}

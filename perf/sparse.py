@@ -58,7 +58,7 @@ def cases(tiny: bool, draw: random.Random) -> list[Case]:
         *drawn(_matmul_case("any", size(1, 8192), size(1024, 32768, 8), size(1024, 32768, 8)) for _ in range(6)),
         *drawn([_quantize_case(size(1, 8192), size(1024, 32768))]),
         *(_matmul_case("Ascend", *shape) for shape in ASCEND),
-        *(_matmul_case("odd", *shape) for shape in ODD),
+        *(replace(_matmul_case("odd", *shape), tunable=False) for shape in ODD),
         *(replace(eagerly(linear(name, m), None), everywhere=False) for m in (32, 8) for name in LLAMA_8B),
         *matmuls[20:],
         *(_quantize_case(m, k) for m, k in ((1, 4096), (32, 14336), (8192, 28672))),

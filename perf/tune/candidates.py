@@ -8,14 +8,11 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any, NamedTuple
 
-import torch
-
 from triton_ascend_port.runtime import Card, assume
 from triton_ascend_port.runtime.launcher import diverted
 from triton_ascend_port.runtime.tuning import Question, Table
-from triton_ascend_port.symmetric import LocalRank
 
-from ..cases import SWEEPS, Case, Setting, cases_of
+from ..cases import SWEEPS, Case, cases_of, imagined
 from ..resources import Usage, compile_case
 
 Entries = Mapping[str, Mapping[str, Any]]
@@ -37,7 +34,7 @@ class Job(NamedTuple):
 def all_cases(tiny: bool) -> dict[str, Case]:
     """By name, key cases first. Eager ones time the host, which no tile changes."""
     cases = sorted((case for sweep in SWEEPS for case in cases_of(sweep, tiny=tiny)), key=lambda case: not case.key)
-    return {name_of(case): case for case in cases if not case.eager}
+    return {name_of(case): case for case in cases if case.tunable and not case.eager}
 
 
 def name_of(case: Case) -> str:
@@ -66,7 +63,7 @@ def questions_of(case: Case, card: Card) -> list[Question]:
     listener = _Listener(card.sm_count)
     with diverted(lambda *_: None):
         with assume(card._replace(table=None)):
-            trial = case.build(Setting(torch.device("meta"), LocalRank(0, case.ranks) if case.ranks else None))
+            trial = case.build(imagined(case)[0])
         with assume(card._replace(table=listener)):
             trial.ours()
     return list(listener.questions.values())
