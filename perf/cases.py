@@ -1,6 +1,7 @@
 """What a sweep is made of. Each sweep's module has a `cases(tiny, draw)` that lists its own, most informative first."""
 
 import argparse
+import functools
 import importlib
 import random
 import re
@@ -123,8 +124,16 @@ def matching(cases: Iterable[Case], pattern: str) -> list[Case]:
     return [case for case in cases if re.search(pattern, f"{case.op} {case.name}")]
 
 
-def all_cases() -> list[Case]:
-    return [case for sweep in SWEEPS for case in cases_of(sweep)]
+def all_cases(tiny: bool = False) -> list[Case]:
+    return [case for sweep in SWEEPS for case in cases_of(sweep, tiny=tiny)]
+
+
+def one_of_each(cases: Iterable[Case]) -> dict[str, Case]:
+    """Each op's first."""
+    first: dict[str, Case] = {}
+    for case in cases:
+        first.setdefault(case.op, case)
+    return first
 
 
 def key_cases(pattern: str = "") -> list[Case]:
@@ -137,6 +146,17 @@ def fused(function: Callable, device: torch.device) -> Callable:
         return function
     torch.compiler.reset()  # a sweep has more shapes than one function may be compiled for
     return torch.compile(function, dynamic=False)
+
+
+def through_compiler(op: str, run: Run, backend: str = "inductor") -> Entry:
+    """It compiles when it is first run."""
+
+    @functools.cache
+    def compiled() -> Run:
+        torch.compiler.reset()
+        return torch.compile(lambda: run(), fullgraph=True, dynamic=False, backend=backend)
+
+    return Entry("torch.compile", op, lambda: compiled()())
 
 
 def log_uniform(draw: random.Random, least: int, most: int, multiple: int = 1) -> int:

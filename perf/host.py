@@ -22,7 +22,7 @@ def machine() -> dict[str, object]:
 
 def main() -> None:
     argparse.ArgumentParser(prog="python -m perf.host", description=__doc__).parse_args()
-    sources = {"overhead": overheads(), "startup": startup(), "allocations": allocations()}
+    sources = {"overhead": overheads(compiled=True), "startup": startup(), "allocations": allocations()}
     figures = {name: list(tqdm(rows, name, unit=" rows", disable=None)) for name, rows in sources.items()}
     write(RESULTS / HOST_FIGURES, {"machine": machine(), **figures})
     page.update()

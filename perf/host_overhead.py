@@ -20,27 +20,28 @@ from triton_ascend_port.runtime.launcher import diverted
 from triton_ascend_port.symmetric import LocalRank
 
 from . import targets
-from .cases import Case, Entry, Row, Run, all_cases, imagined, pattern
+from .cases import Case, Entry, Row, Run, Setting, all_cases, imagined, one_of_each, pattern, through_compiler
 from .report import MARKS
 from .token_loops import Shape, exchange_for, native_steps, npu_steps
 
 Round = list[Entry]  # calls that have to be made in this order, over and over
 
 META = torch.device("meta")
-_ROUNDS = 400
 
 
-def overheads(wanted: str = "", rounds: int = _ROUNDS) -> Iterator[Row]:
+def overheads(wanted: str = "", compiled: bool = False) -> Iterator[Row]:
     """The calls whose "op interface" matches."""
     sources = [functools.partial(_of_case, case) for case in all_cases() if case.host is not None]
-    for source in (*sources, _of_token_loops):
+    small = one_of_each(case for case in all_cases(tiny=True) if case.everywhere and not case.ranks).values()
+    through_inductor = [functools.partial(_of_compiled, case) for case in small if compiled]
+    for source in (*sources, _of_token_loops, *through_inductor):
         with dry_run(90):
             chosen = [each for each in source() if any(_matches(wanted, entry) for entry in each)]
-            rows = [row for each in chosen for row in time_round(each, rounds)]
+            rows = [row for each in chosen for row in time_round(each)]
         yield from rows
 
 
-def time_round(entries: Round, rounds: int) -> list[Row]:
+def time_round(entries: Round, rounds: int = 400) -> list[Row]:
     for entry in entries:
         entry.run()
     launches = [_launches_of(entry.run) for entry in entries]
@@ -61,6 +62,11 @@ def _of_case(case: Case) -> Iterator[Round]:
     trial = case.build(imagined(case)[0])
     for entry in case.entries(trial):
         yield [entry._replace(op=f"{entry.op}, {case.host}" if case.host else entry.op)]
+
+
+def _of_compiled(case: Case) -> Iterator[Round]:
+    """On tiny CPU tensors, since for `meta` ones torch calls an operator's fake in its place."""
+    yield [through_compiler(case.op, case.build(Setting(torch.device("cpu"))).ours)]
 
 
 def _of_token_loops() -> Iterator[Round]:
@@ -104,8 +110,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m perf.host_overhead", description=__doc__)
     parser.add_argument("--filter", type=pattern, default="", help="a regular expression over 'op interface'")
     parser.add_argument("--json", action="store_true", help="print a JSON list instead of a table")
+    parser.add_argument("--compiled", action="store_true", help="add torch.compile, which is slow to start")
     args = parser.parse_args()
-    rows = overheads(args.filter)
+    rows = overheads(args.filter, args.compiled)
     if args.json:
         print(json.dumps(list(rows), indent=1))
         return

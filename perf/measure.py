@@ -15,7 +15,7 @@ from triton_ascend_port.runtime import describe, preload
 from triton_ascend_port.runtime.timer import Timing, device_time, wall_time
 from triton_ascend_port.symmetric import LocalRank, host_barrier, run_local
 
-from .cases import INTERFACES, Case, Entry, Row, Run, Setting, Trial, growth, work_growth
+from .cases import INTERFACES, Case, Entry, Row, Run, Setting, Trial, growth, through_compiler, work_growth
 
 
 class Task(NamedTuple):
@@ -161,19 +161,10 @@ def _rows(case: Case, rig: _Rig, task: Task) -> Iterator[Row]:
 def _entries(case: Case, trial: Trial, rig: _Rig, task: Task) -> list[Entry]:
     entries = case.entries(trial)
     if case.everywhere and rig.threads == 1 and task.only != "check":  # torch compiles for one thread at a time
-        entries.append(Entry("torch.compile", case.op, _compiled(trial.ours, rig.setting.device)))
+        backend = "inductor" if rig.setting.device.type == "cuda" else "aot_eager"  # which needs no C++ compiler
+        entries.append(through_compiler(case.op, trial.ours, backend))
     capturable = (entry for entry in entries if case.eager or entry.interface != "npu-lists")
     return [entry for entry in capturable if entry.interface in task.interfaces]
-
-
-def _compiled(run: Run, device: torch.device) -> Run:
-    @functools.cache
-    def compile_once() -> Run:
-        torch.compiler.reset()  # a sweep has more shapes than one function may be compiled for
-        backend = "inductor" if device.type == "cuda" else "aot_eager"  # which needs no C++ compiler
-        return torch.compile(lambda: run(), fullgraph=True, dynamic=False, backend=backend)
-
-    return lambda: compile_once()()
 
 
 def _heading(case: Case, entry: Entry, rig: _Rig) -> Row:

@@ -21,7 +21,7 @@ import triton_ascend_port as tap
 from triton_ascend_port.runtime import dry_run
 
 from . import targets
-from .cases import Case, Row, all_cases, imagined, pattern
+from .cases import Case, Row, all_cases, imagined, one_of_each, pattern
 from .report import MARKS
 
 _IMPORT = """
@@ -38,18 +38,14 @@ def startup(wanted: str = "") -> Iterator[Row]:
         ("import", "triton_ascend_port, after torch and Triton"): _import,
         ("pack", "a 4096 x 14336 weight, on two threads"): partial(_alone, _pack, 4096, 14336),
     }
-    steps |= {("compile", op): partial(_alone, _first_call, op) for op in _one_of_each()}
+    steps |= {("compile", op): partial(_alone, _first_call, op) for op in _first_cases()}
     for (step, what), run in steps.items():
         if re.search(wanted, f"{step} {what}"):
             yield {"step": step, "what": what, **run()}
 
 
-def _one_of_each() -> dict[str, Case]:
-    first: dict[str, Case] = {}
-    for case in all_cases():
-        if case.key or case.host is not None:
-            first.setdefault(case.op, case)
-    return first
+def _first_cases() -> dict[str, Case]:
+    return one_of_each(case for case in all_cases() if case.key or case.host is not None)
 
 
 def _alone(function: Callable[..., Row], *args: object) -> Row:
@@ -75,7 +71,7 @@ def _pack(n: int, k: int) -> Row:
 
 def _first_call(op: str) -> Row:
     """For an H100, with nothing in Triton's cache."""
-    case = _one_of_each()[op]
+    case = _first_cases()[op]
     with tempfile.TemporaryDirectory() as empty, dry_run(90):
         triton.knobs.cache.dir = empty
         trials = [case.build(setting) for setting in imagined(case)]
