@@ -21,7 +21,7 @@ def allocations() -> Iterator[Row]:
     for case in all_cases():
         if case.tenth is None or case.interface == "transformers":
             continue
-        rows = []
+        rows: list[Row] = []
         for setting in imagined(case):
             with assume(CARDS[90]), diverted(lambda *_: None):
                 large, usual = case.build(setting), case.tenth(setting)

@@ -166,6 +166,7 @@ def append_trial(tokens: int, cache: str, setting: Setting) -> Trial:
         torch.zeros(2, *shape[:3], 1, device=device),
     )
     caches: Any = data.unbind() if cache == "bf16" else tuple(map(tap.Quantized, data, scales))
+    operands = k, v, caches[0], caches[1], slots
     flat = data.flatten(1, 2).unbind()
 
     def check(_: None) -> None:
@@ -179,9 +180,9 @@ def append_trial(tokens: int, cache: str, setting: Setting) -> Trial:
         for target, new in zip(flat, (k, v), strict=True):
             target.index_copy_(0, slots, new)
 
-    scatter = functools.partial(npu.npu_scatter_pa_kv_cache, k, v, *caches, slots, cache_mode="Norm")
+    scatter = functools.partial(npu.npu_scatter_pa_kv_cache, *operands, cache_mode="Norm")
     return Trial(
-        functools.partial(tap.append_kv, k, v, *caches, slots),
+        functools.partial(tap.append_kv, *operands),
         check,
         {"torch": lambda: in_torch} if cache == "bf16" else {},
         bytes_moved=2 * k.numel() * (2 + data.itemsize),

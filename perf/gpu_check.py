@@ -83,9 +83,13 @@ def phases(out: Path, tiny: bool, gpus: int) -> Iterator[Phase]:
             for at in range(count)
         ]
 
+    def on_every_gpu(weight: float, name: str, arguments: list[str]) -> Iterator[Phase]:
+        if world:
+            yield Phase(weight, [Stage(f"{name}_{world}_gpus", torchrun_arguments(world) + arguments, patience(30))])
+
     def tests(name: str, marks: str, workers: int) -> Stage:
         scope = ["tests/symmetric/test_buffer.py"] if tiny else [f"--numprocesses={workers}", "--dist=worksteal"]
-        selection = ["-m", f"not (interpreter or compiles or end_to_end) and {marks}", *scope]
+        selection = ["-m", f"not (interpreter or compiles or end_to_end or long) and {marks}", *scope]
         hangs = [] if tiny else ["-o", "faulthandler_timeout=60", "-o", "faulthandler_exit_on_timeout=true"]
         return Stage(name, ["-m", "pytest", "-v", "--tb=short", *hangs, *selection], patience(30))
 
@@ -99,17 +103,14 @@ def phases(out: Path, tiny: bool, gpus: int) -> Iterator[Phase]:
     results, tables = ("--out", str(out / "results")), ("--out", str(out / "tables"))
     for name in SWEEPS:
         yield Phase(2 if name in operators else 1, [Stage(f"time_{name}", sweep(name, *results), patience(10))])
-    for name in ("dispatch", "collectives") if world else ():
-        yield Phase(
-            2, [Stage(f"time_{name}_{world}_gpus", torchrun_arguments(world) + sweep(name, *results), patience(30))]
-        )
-    compiled = budgeted("perf", "--interface", "torch.compile", *results)
-    yield Phase(1, [Stage("time_compiled", compiled, patience(10))])
-    yield Phase(2, [Stage("tune", budgeted("perf.tune", *tables), patience(10))])
-    if world:
-        yield Phase(
-            1, [Stage(f"tune_{world}_gpus", torchrun_arguments(world) + budgeted("perf.tune", *tables), patience(30))]
-        )
+    for name in ("dispatch", "collectives"):
+        yield from on_every_gpu(2, f"time_{name}", sweep(name, *results))
+    for weight, name, arguments in (
+        (1, "time_compiled", budgeted("perf", "--interface", "torch.compile", *results)),
+        (2, "tune", budgeted("perf.tune", *tables)),
+    ):
+        yield Phase(weight, [Stage(name, arguments, patience(10))])
+        yield from on_every_gpu(1, name, arguments)
 
 
 def run_phases(plan: list[Phase], budget: float, out: Path) -> list[Outcome]:

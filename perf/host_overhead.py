@@ -31,10 +31,14 @@ META = torch.device("meta")
 
 def overheads(wanted: str = "", compiled: bool = False) -> Iterator[Row]:
     """The calls whose "op interface" matches."""
-    sources = [functools.partial(_of_case, case) for case in all_cases() if case.host is not None]
-    small = one_of_each(case for case in all_cases(tiny=True) if case.everywhere and not case.ranks).values()
-    through_inductor = [functools.partial(_of_compiled, case) for case in small if compiled]
-    for source in (*sources, _of_token_loops, *through_inductor):
+    sources: list[Callable[[], Iterator[Round]]] = [
+        *(functools.partial(_of_case, case) for case in all_cases() if case.host is not None),
+        _of_token_loops,
+    ]
+    if compiled:
+        small = one_of_each(case for case in all_cases(tiny=True) if case.everywhere and not case.ranks)
+        sources += [functools.partial(_of_compiled, case) for case in small.values()]
+    for source in sources:
         with dry_run(90):
             chosen = [each for each in source() if any(_matches(wanted, entry) for entry in each)]
             rows = [row for each in chosen for row in time_round(each)]

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from perf.cases import SWEEPS
-from perf.gpu_check import Phase, Stage, run_phases
-from perf.sweep import RESULTS
+from perf.gpu_check import Phase, Stage, phases, run_phases
+from perf.results import RESULTS
+from triton_ascend_port.runtime.tuning import SHIPPED
 
 pytestmark = pytest.mark.end_to_end
 
@@ -39,14 +40,29 @@ def test_a_crash_or_a_hang_costs_only_its_stage(tmp_path):
     assert not is_running(int(logs["hang"]))
 
 
-def test_the_whole_script_on_tiny_shapes(tmp_path):
-    committed = {file: file.read_bytes() for file in RESULTS.glob("*")}
-    command = [sys.executable, "-m", "perf.gpu_check", "--tiny", "--budget", "1500", "--out", tmp_path]
+@pytest.mark.parametrize(
+    ("only", "sweeps"), [("_sparse", ["sparse"]), pytest.param("", SWEEPS, marks=pytest.mark.long, id="whole")]
+)
+def test_the_script_on_tiny_shapes(only, sweeps, tmp_path):
+    def committed():
+        return {file: file.read_bytes() for folder in (RESULTS, SHIPPED) for file in folder.rglob("*.json")}
+
+    before = committed()
+    command = [sys.executable, "-m", "perf.gpu_check", "--tiny", "--budget", "9000", "--only", only, "--out", tmp_path]
     finished = subprocess.run(command, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout + (tmp_path / "stages.log").read_text()
-    for sweep in SWEEPS:
+    for sweep in sweeps:
         rows = json.loads((tmp_path / "results" / f"{sweep}.json").read_text())
         assert any(row["peer"] and row["peer_us"] > 0 for row in rows)
         for row in rows:
             assert {"op", "case", "card", "ours_us", "peer", "peer_us", "torch", "triton"} <= set(row)
-    assert {file: file.read_bytes() for file in RESULTS.glob("*")} == committed
+    assert only or list((tmp_path / "tables").glob("*.json"))
+    assert committed() == before
+
+
+@pytest.mark.parametrize(("gpus", "worlds"), [(1, set()), (3, {"2"}), (8, {"8"})])
+def test_torchrun_gets_as_many_gpus_as_the_shapes_divide_by(gpus, worlds, tmp_path):
+    words = " ".join(
+        word for phase in phases(tmp_path, False, gpus) for stage in phase.stages for word in stage.arguments
+    )
+    assert set(re.findall(r"--nproc-per-node=(\d+)", words)) == worlds

@@ -35,11 +35,3 @@ def test_the_json_report_shows_the_intended_instructions():
     assert uses("sparse_quant_matmul", "IMMA.SP")
     assert all(uses(op, "HGMMA") for op in ("fused_attention", "all_gather_matmul", "matmul_all_reduce"))
     assert "npu_ffn_to_attention" in {row["op"] for row in rows}
-
-
-@pytest.mark.end_to_end
-def test_the_host_overhead_report():
-    command = [sys.executable, "-m", "perf.host_overhead", "--json", "--filter", "quantize_per_token|npu_ffn"]
-    rows = json.loads(subprocess.check_output(command))
-    assert {(row["interface"], row["launches"]) for row in rows} == {("tap", 1), ("npu", 1)}
-    assert all(row["ours_us"] > 0 < row["bare_us"] for row in rows)

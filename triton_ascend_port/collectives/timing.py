@@ -36,7 +36,7 @@ def time_phases(collective: Callable[..., Any], x: torch.Tensor, *args: Any, **o
     if options.get("inplace"):
         raise ValueError("inplace must be False: the modes that are timed would overwrite residual with garbage")
     runs = [partial(collective, x, *args, **options, mode=mode) for mode in Phases._fields]
-    call = inspect.signature(collective).bind(x, *args, **options)
+    call = inspect.signature(collective).bind_partial(x, *args, **options)
     call.apply_defaults()
     group = resolve_group(call.arguments.get("group", options.get("group")))
     if isinstance(group, LocalRank) and x.is_cuda:  # loading a kernel can wait behind the spin of another thread
