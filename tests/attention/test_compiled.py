@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from triton_ascend_port.runtime import capture
 
 pytestmark = pytest.mark.compiles
 
-KEY_CASES = {case.name: case for case in cases(tiny=False) if case.key}
+KEY_CASES = {case.name: case for case in cases(False, random.Random(0)) if case.key}
 
 
 def meta(*shape, dtype=torch.bfloat16):

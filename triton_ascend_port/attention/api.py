@@ -7,13 +7,17 @@ from typing import Any, Literal, TypeVar, overload
 from torch import Tensor
 
 from ..runtime.checks import check_int, check_tensor
-from .calls import FlatCall, plan_call, with_lists
+from ..runtime.operators import watched
+from .calls import FlatCall, Lists, run_call
 from .operands import MAX_TOKENS, Operands, Options
 from .options import EmptyRows, Lengths, Mask, OutputQuantization, Quantized, SharedPrefix, unpack_quantized
-from .schedule import AttentionSchedule
+from .registered import run_as_operator
+from .schedule import AttentionSchedule, tables_behind
 
 Keys = Tensor | Quantized | Sequence[Tensor]
 Option = TypeVar("Option")
+
+TALL_ROWS = 128  # longer queries get the same tiles
 
 _DEFAULTS: dict[type, Any] = {kind: kind() for kind in (Lengths, Mask, SharedPrefix, EmptyRows)}
 
@@ -87,8 +91,17 @@ def fused_attention(  # type: ignore[misc]
         DeviceValueError: a length or a page number on the device was out of range. Its rows are NaN or unwritten.
             On a GPU a later call raises it, or `check()`.
     """
-    call = flatten(**locals())
-    out, lse = plan_call(call).run(call.operands, call.schedule)
+    handle = None
+    if isinstance(lengths, AttentionSchedule):
+        lengths, handle = lengths._lengths, lengths._handle
+    call = flatten(
+        q, k, v, causal, window, scale, softcap, lengths, page_table, mask, bias, sinks, rope, prefix,
+        probability_scale, quantize_out, empty_rows, out, lse, return_lse,
+    )  # fmt: skip
+    if watched(*call.operands, *(call.lists or ())):
+        out, lse = run_as_operator(call, handle)
+    else:
+        out, lse = run_call(call, None if handle is None else tables_behind(handle))
     return (out, lse) if return_lse and lse is not None else out
 
 
@@ -96,28 +109,27 @@ def flatten(
     q: Any,
     k: Any,
     v: Any,
-    *,
     causal: bool = False,
     window: Any = None,
-    scale: float | None,
+    scale: float | None = None,
     softcap: float | None = None,
-    lengths: Any,
-    page_table: Tensor | None,
-    mask: Any,
-    bias: Tensor | None,
-    sinks: Tensor | None,
-    rope: Any,
-    prefix: Any,
-    probability_scale: Tensor | None,
-    quantize_out: OutputQuantization | None,
-    empty_rows: Any,
-    out: Tensor | None,
-    lse: Tensor | None,
+    lengths: Any = None,
+    page_table: Tensor | None = None,
+    mask: Any = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    rope: Any = None,
+    prefix: Any = None,
+    probability_scale: Tensor | None = None,
+    quantize_out: OutputQuantization | None = None,
+    empty_rows: Any = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
     return_lse: bool = False,
+    ends_only: bool = False,
 ) -> FlatCall:
-    """Unpack the option objects among `fused_attention`'s arguments."""
-    schedule = lengths if isinstance(lengths, AttentionSchedule) else None
-    lengths = _option("lengths", lengths if schedule is None else schedule.lengths, Lengths)
+    """Unpack the option objects among `fused_attention`'s arguments. torch.compile traces this."""
+    lengths = _option("lengths", lengths, Lengths)
     mask = Mask(mask) if isinstance(mask, Tensor) else _option("mask", mask, Mask)
     prefix, empty_rows = _option("prefix", prefix, SharedPrefix), _option("empty_rows", empty_rows, EmptyRows)
     if quantize_out is not None:
@@ -126,7 +138,7 @@ def flatten(
         raise TypeError(f"rope must be a pair (q_rope, k_rope), got {type(rope).__name__}")
     if softcap is not None and not 0 <= softcap < math.inf:
         raise ValueError(f"softcap must be positive, or 0 or None for no cap, got {softcap}")
-    if scale is not None and not math.isfinite(scale):
+    if scale is not None and not -math.inf < scale < math.inf:
         raise ValueError(f"scale must be finite, got {scale}")
     if prefix.length is not None and prefix.key is None and prefix.pages is None:
         raise ValueError("prefix.length needs prefix.key and prefix.value, or prefix.pages")
@@ -138,40 +150,40 @@ def flatten(
     k, k_scale, k_offset, k_by_position = unpack_quantized(k)
     v, v_scale, v_offset, v_by_position = unpack_quantized(v)
     q_rope, k_rope = rope or (None, None)
-    lists: dict[str, Sequence[Tensor]] = {}
-    k, v = _first("k", k, k_scale, k_by_position, lists), _first("v", v, v_scale, v_by_position, lists)
-    if k_rope is not None:
-        k_rope = _first("k_rope", k_rope, None, False, lists)
+    lists = None
+    if not (isinstance(k, Tensor) and isinstance(v, Tensor) and (k_rope is None or isinstance(k_rope, Tensor))):
+        k, k_list = _listed("k", k, k_scale, k_by_position)
+        v, v_list = _listed("v", v, v_scale, v_by_position)
+        k_rope, k_rope_list = (None, []) if k_rope is None else _listed("k_rope", k_rope, None, False)
+        lists = Lists(k_list, v_list, k_rope_list)
     check_tensor("q", q)
 
     on_device = isinstance(prefix.length, Tensor)
-    operands = Operands._make((
-        *(q, k, v, out, lse, q_scale, k_scale, k_offset, v_scale, v_offset, q_rope, k_rope, page_table),
-        *lengths[:6],
-        *(prefix.key, prefix.value, prefix.length if on_device else None, prefix.pages),
-        *(mask.flags, bias, sinks, probability_scale, *(quantize_out or (None, None))[:2], None, None),
-    ))  # fmt: skip
+    operands = Operands(
+        q, k, v, out, lse, q_scale, k_scale, k_offset, v_scale, v_offset, q_rope, k_rope, page_table, *lengths[:6],
+        prefix.key, prefix.value, prefix.length if on_device else None, prefix.pages,
+        mask.flags, bias, sinks, probability_scale, *(quantize_out or (None, None))[:2], None, None,
+    )  # fmt: skip
+    hint = lengths.max_query_len
     options = Options(
         None if scale is None else float(scale),
         float(softcap) if softcap else None,
         *_band(causal, window, mask.band),
-        top_left=bool(mask.top_left),
-        mask_hides=bool(mask.hides),
-        mask_is_tree=bool(mask.tree),
-        k_by_position=k_by_position,
-        v_by_position=v_by_position,
-        max_query_len=None if lengths.max_query_len is None else check_int("max_query_len", lengths.max_query_len),
-        prefix_tokens=None if on_device or prefix.length is None else check_int("prefix.length", prefix.length),
-        out_dtype=None if quantize_out is None else quantize_out.dtype,
-        wants_lse=bool(return_lse),
-        empty_lse=float(empty_rows.lse),
-        keyless_lse=float(empty_rows.lse if empty_rows.keyless_lse is None else empty_rows.keyless_lse),
-        keyless_offset=bool(empty_rows.keyless_offset),
+        bool(mask.top_left),
+        bool(mask.hides),
+        bool(mask.tree),
+        bool(k_by_position),
+        bool(v_by_position),
+        None if hint is None else min(check_int("max_query_len", hint), TALL_ROWS),
+        None if on_device or prefix.length is None else check_int("prefix.length", prefix.length),
+        None if quantize_out is None else quantize_out.dtype,
+        bool(return_lse),
+        float(empty_rows.lse),
+        float(empty_rows.lse if empty_rows.keyless_lse is None else empty_rows.keyless_lse),
+        bool(empty_rows.keyless_offset),
+        ends_only,
     )
-    if not lists:
-        return FlatCall(operands, options, None, schedule)
-    operands, listings = with_lists(operands, lists)
-    return FlatCall(operands, options, listings, None)
+    return FlatCall(operands, options, lists)
 
 
 def _option(name: str, value: object, kind: type[Option]) -> Option:
@@ -182,24 +194,23 @@ def _option(name: str, value: object, kind: type[Option]) -> Option:
     return value
 
 
-def _first(name: str, data: Any, scale: Tensor | None, by_position: bool, lists: dict[str, Sequence[Tensor]]) -> Tensor:
-    """A cache itself, or the first tensor of a list of them, which is then added to `lists`."""
+def _listed(name: str, data: Any, scale: Tensor | None, by_position: bool) -> tuple[Tensor, list[Tensor]]:
+    """A cache and no list, or the first tensor of a list and that list."""
     if not isinstance(data, list | tuple):
         check_tensor(name, data)
-        return data
+        return data, []
     if not data:
         raise ValueError(f"{name} is an empty list")
     for index, tensor in enumerate(data):
         check_tensor(f"{name}[{index}]", tensor, shape=("keys", "kv_heads", "dim"))
     if isinstance(scale, Tensor) and scale.ndim > 2 and not by_position:
         raise ValueError(f"{name} is a list, so a scale for each token must be by_position")
-    lists[name] = data
-    return data[0][None]
+    return data[0], list(data)
 
 
 def _band(causal: bool, window: Any, band: Any) -> tuple[int | None, int | None]:
     """The places, counted from the diagonal, that `causal`, `window` and a mask's band all leave visible."""
-    if window is None and band is _DEFAULTS[Mask].band:
+    if window is None and band == (None, None):
         return None, 0 if causal else None
     firsts, lasts = [], [0] if causal else []
     for name, pair in (("window", window), ("mask.band", band)):

@@ -1,6 +1,6 @@
 """`append_kv`: writes new tokens into any cache that attention reads, quantising on the way."""
 
-import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,18 @@ from torch import Tensor
 from ..gemm.quantized import peak_magnitude, round_to_int8
 from ..runtime import message_code, next_power_of_2, raise_reported, report, status_word
 from ..runtime.checks import FLOATS, INDICES, check_tensor
-from ..runtime.script import Layout, Script, layouts_of, stand_in, stand_ins
+from ..runtime.operators import register, watched
+from ..runtime.script import Layout, Memo, Script, layouts_of, stand_in, stand_ins
 from .kernels.arguments import Cache, View
 from .kernels.cache import slot_pointers, word_offsets
 from .options import Quantized, unpack_quantized
-from .storage import cache_argument, describe_cache
+from .storage import cache_argument, check_writable, describe_cache, is_per_token
 
 _BAD_SLOT = message_code("slots[{index}] is {value}, past the end of the cache")
 _INPUTS = ("slots", *(side + part for side in "kv" for part in ("", "_cache", "_cache_scale", "_cache_offset")))
+_TOKENS = tuple(map(_INPUTS.index, ("slots", "k", "v")))
+
+_scripts = Memo(256)
 
 
 def append_kv(
@@ -43,11 +47,55 @@ def append_kv(
     if k_by_position or v_by_position:
         raise ValueError("a slot does not tell a token's position, so a cache's scale cannot be by_position")
     inputs = [slots, k, *of_k, v, *of_v]
-    _plan(layouts_of(_INPUTS, inputs)).run([*inputs, status_word(slots.device)], slots.device)
-    raise_reported(slots.device)
+    if not watched(*inputs):
+        _append(inputs)
+        return
+    # torch must be told which factors are written: those of each token.
+    written, read = [], []
+    for _, *factors in (of_k, of_v):
+        chosen = isinstance(factors[0], Tensor) and is_per_token(factors[0])
+        written += factors if chosen else [None, None]
+        read += [None, None] if chosen else factors
+    _operator(slots, k, v, of_k[0], of_v[0], *written, read)
 
 
-@functools.lru_cache(maxsize=512)
+@register(
+    "append_kv", fake=lambda *_: None, writes=["k_cache", "v_cache", "k_scale", "k_offset", "v_scale", "v_offset"]
+)
+def _operator(
+    slots: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    k_scale: Tensor | None,
+    k_offset: Tensor | None,
+    v_scale: Tensor | None,
+    v_offset: Tensor | None,
+    fixed: Sequence[Tensor | None],
+) -> None:
+    chosen = k_scale, k_offset, v_scale, v_offset
+    factors = [one if one is not None else other for one, other in zip(chosen, fixed, strict=True)]
+    _append([slots, k, k_cache, *factors[:2], v, v_cache, *factors[2:]])
+
+
+def _append(inputs: list[Any]) -> None:
+    layouts = layouts_of(_INPUTS, inputs)
+    key, counts = list[Any](layouts), []
+    for place in _TOKENS:  # their number is not part of the script
+        if (layout := layouts[place]) and layout[0]:
+            key[place] = layout[0][1:], *layout[1:], None
+            counts.append(layout[0][0])
+    if (script := _scripts.get(tuple(key))) is None or min(counts) < counts[0]:
+        script = _plan(layouts)
+        if counts[0]:
+            _scripts.keep(tuple(key), script)
+    device = inputs[0].device
+    if counts[0]:
+        script.run([*inputs, status_word(device)], device, counts[:1])
+    raise_reported(device)
+
+
 def _plan(layouts: tuple[Layout | None, ...]) -> Script:
     inputs = stand_ins(_INPUTS, layouts)
     slots, k, v, status = inputs[0], inputs[1], inputs[5], stand_in(len(inputs), (1,), (1,), torch.int64)
@@ -57,10 +105,10 @@ def _plan(layouts: tuple[Layout | None, ...]) -> Script:
     if pagings[0] != pagings[-1]:
         raise ValueError(f"v_cache must have k_cache's pages, page size and heads, {pagings[0]}, got {pagings[-1]}")
     pages, page_size, heads = pagings[0]
-    script, block_heads = Script([*inputs, status]), next_power_of_2(heads)
+    script, block_heads = Script([*inputs, status], numbers=1), next_power_of_2(heads)
     script.launch(
         append_kernel,
-        (slots.shape[0],),
+        script.numbers,
         *(sources, caches, View(slots, slots.stride()), status, pages * page_size, page_size),
         HEADS=heads,
         BLOCK_HEADS=block_heads,
@@ -74,6 +122,7 @@ def _destination(
 ) -> tuple[View, Cache, tuple[int, ...]]:
     cache_name = f"{name}_cache"
     stored = describe_cache(cache_name, data, scale, offset, False, 0)
+    check_writable(cache_name, data)
     packing, dim = "none", stored.dim
     if scale is None:
         dim //= 8 if data.dtype == torch.int32 else 1

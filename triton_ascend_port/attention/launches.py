@@ -1,4 +1,4 @@
-"""Turns a checked call, given as stand-ins, into a script of launches."""
+"""Turns a checked call into a script of launches."""
 
 import math
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from . import plan
 from .kernels.arguments import Band, Cache, KeysAndValues, LengthTables, Output, Pages, Query, Scoring, Spec, View
 from .kernels.attend import attention_kernel
 from .kernels.parts import Scratch, merge_parts_kernel, record_size
-from .operands import Operands, Options, Shapes
-from .schedule import Demand
+from .operands import LENGTHS, Operands, Options, Shapes
+from .schedule import Demand, Kind
 from .storage import BYTES, broadcast_strides, cache_argument, lse_view, packing_of, plain_output, token_view
 
 _TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
@@ -45,59 +45,104 @@ class Listings(NamedTuple):
     alike: bool  # each tensor of `v` starts where its tensor of `k` does, and has its strides
 
 
-def write_launches(
-    x: Operands, options: Options, shapes: Shapes, shared: tuple[bool, bool], lists: Listings | None, card: Card
-) -> tuple[Script, Demand | None]:
-    """The script, and the tables that it needs. Its inputs are the operands, the status word, and those tables.
+class _Pass(NamedTuple):
+    """What one launch is compiled for."""
 
-    `shared` says whether `v` starts where `k` does, and the same of the prefix.
+    tiling: plan.Tiling
+    merge_tile: tuple[int, int] | None  # None if no tile is cut
+
+
+class Family:
+    """The calls that differ from one, given as stand-ins, only in their counts of sequences, queries and keys.
+
+    A script's inputs are the operands, the status word and the tables. `shared` says whether `v` starts where `k` does,
+    and the same of the prefix.
     """
-    assert x.out is not None
-    main_dim = _main_dim(x, shapes) if lists is None else shapes.key.dim
-    kv = _keys_and_values(x, shapes, x.k, x.v, x.page_table, main_dim, shared[0], lists)
-    lengths = LengthTables(
-        *(x.query_starts, x.query_lens, x.query_padding, x.kv_starts, x.kv_lens, x.kv_padding),
-        *(x.kv_capacities, x.prefix_length, tl.constexpr(shapes.has_prefix)),
-    )
-    band = Band(options.band_first, options.band_last, tl.constexpr(options.top_left))
-    scoring, group = _scoring(x, options, shapes, main_dim), shapes.heads // shapes.key.heads
-    demand = None
-    if any(isinstance(member, Tensor) for member in lengths):
-        packed = x.query_starts is not None
-        max_rows = group * min(shapes.query_rows, (packed and options.max_query_len) or shapes.query_rows)
-        mean_rows = group * cdiv(shapes.query_rows, shapes.batch)
-        footprint = _footprint(shapes, scoring, kv, False)
-        heights = plan.heights(max_rows, mean_rows, group, packed and shapes.batch > 1, footprint, card)
-        demand = Demand(heights, group, packed, shapes.has_prefix, shapes[:6], (*band[:2], options.top_left))
-    extras = 1 if demand is None else 1 + len(demand.heights)
-    status, *tables = (stand_in(len(x) + extra, (1,), (1,), torch.int64) for extra in range(extras))
-    call = _Call(shapes, _query(x, main_dim), scoring, lengths, band, status, card, Script([*x, status, *tables]))
 
-    prefix_out, prefix_lse = _attend_to_prefix(call, x, main_dim, shared) if shapes.prefix_rows else (None, None)
-    output = Output(
-        token_view(x.out),
-        None if x.lse is None else lse_view(x.lse),
-        None if x.sinks is None else View(x.sinks, x.sinks.stride()),
-        prefix_out,
-        prefix_lse,
-        _broadcast(x.out_scale, shapes.out_shape[-2:]),
-        _broadcast(x.out_offset, shapes.out_shape[-2:]),
-        options.empty_lse,
-        options.keyless_lse,
-        tl.constexpr(options.keyless_offset),
-    )
+    def __init__(
+        self,
+        x: Operands,
+        options: Options,
+        shapes: Shapes,
+        shared: tuple[bool, bool],
+        lists: Listings | None,
+        card: Card,
+    ) -> None:
+        self._x, self._options, self._shapes, self._shared, self._card = x, options, shapes, shared, card
+        self._main_dim = _main_dim(x, shapes) if lists is None else shapes.key.dim
+        self._kv = _keys_and_values(x, shapes, x.k, x.v, x.page_table, self._main_dim, shared[0], lists)
+        self._scoring = _scoring(x, options, shapes, self._main_dim)
+        self._footprint = _footprint(shapes, self._scoring, self._kv, False)
+        self._length_dtypes = tuple(getattr(x[place], "dtype", None) for place in LENGTHS)
+        self._scripts: dict[tuple[_Pass, ...], Script] = {}
 
-    if demand is not None:
-        table_stride = 0 if x.page_table is None else x.page_table.stride(0)
+    def fit(
+        self, shapes: Shapes, table_stride: int, max_query_len: int | None
+    ) -> tuple[Script, tuple[int, ...], Demand | None]:
+        """The script for a member of the family, its numbers, and the tables that it needs."""
+        options, footprint, group = self._options, self._footprint, shapes.heads // shapes.key.heads
+        numbers: tuple[int, ...] = (table_stride, *shapes[:3])
+        band, demand = (options.band_first, options.band_last, options.top_left), None
+        if any(self._length_dtypes):
+            packed = self._x.query_starts is not None
+            max_rows = group * min(shapes.query_rows, (packed and max_query_len) or shapes.query_rows)
+            mean_rows = group * cdiv(shapes.query_rows, shapes.batch)
+            heights = plan.heights(max_rows, mean_rows, group, packed and shapes.batch > 1, footprint, self._card)
+            kind = Kind(heights, group, shapes.has_prefix, options.ends_only, band, shapes[3:6], self._length_dtypes)
+            demand, pairs = Demand(kind, *shapes[:3]), shapes.batch * shapes.key.heads
+            passes = tuple([_pass(height.tiling, True, footprint, pairs) for height in heights])
+        else:
+            span = shapes.kv_rows if band[0] is None or band[1] is None else max(band[1] - band[0] + 1, 0)
+            work = shapes.batch, group * shapes.query_rows, shapes.key.heads, shapes.kv_rows, span
+            only, line = _uniformly(footprint, self._card, *work)
+            passes, numbers = (only,), (*numbers, *line[:5])
+        if (script := self._scripts.get(passes)) is None:
+            script = self._scripts[passes] = self._write(passes, listed=demand is not None)
+        return script, numbers, demand
+
+    def _write(self, passes: tuple[_Pass, ...], listed: bool) -> Script:
+        x, options, shapes, kv = self._x, self._options, self._shapes, self._kv
+        assert x.out is not None
+        extras = range(len(x), len(x) + 1 + listed * len(passes))
+        status, *tables = (stand_in(index, (1,), (1,), torch.int64) for index in extras)
+        script = Script([*x, status, *tables], numbers=4 if listed else 9)
+        constants = map(tl.constexpr, (shapes.has_prefix, options.ends_only))
+        lengths = LengthTables._make((*(x[place] for place in LENGTHS), *constants))
+        band = Band(options.band_first, options.band_last, tl.constexpr(options.top_left))
+        call = _Call(shapes, _query(x, self._main_dim), self._scoring, lengths, band, status, self._card, script)
+
+        prefix = _attend_to_prefix(call, x, self._main_dim, self._shared) if shapes.prefix_rows else (None, None)
+        output = Output(
+            token_view(x.out),
+            None if x.lse is None else lse_view(x.lse),
+            None if x.sinks is None else View(x.sinks, x.sinks.stride()),
+            *prefix,
+            _broadcast(x.out_scale, shapes.out_shape[-2:]),
+            _broadcast(x.out_offset, shapes.out_shape[-2:]),
+            options.empty_lse,
+            options.keyless_lse,
+            tl.constexpr(options.keyless_offset),
+        )
         scratch = None
-        for height, table in zip(demand.heights, tables, strict=True):
-            scratch = _launch(call, kv, output, height.tiling, table, table_stride, earlier=scratch)
+        for each, work in zip(passes, tables or [script.numbers[4:]], strict=True):
+            scratch = _launch(call, kv, output, each, work, earlier=scratch)
         _merge(call, kv, output, scratch)
-    else:
-        first, last = options.band_first, options.band_last
-        span = shapes.kv_rows if first is None or last is None else max(last - first + 1, 0)
-        _attend_uniformly(call, kv, output, shapes.batch, group * shapes.query_rows, shapes.kv_rows, span, False)
-    return call.script, demand
+        return script
+
+
+def _pass(tiling: plan.Tiling, cut: bool, footprint: plan.Footprint, pairs: int) -> _Pass:
+    """For so many pairs of a sequence and a KV head."""
+    return _Pass(
+        tiling, plan.merge_tile(tiling.block_m, footprint.value_width, tiling.programs // pairs) if cut else None
+    )
+
+
+def _uniformly(
+    footprint: plan.Footprint, card: Card, sequences: int, rows: int, heads: int, keys: int, span: int
+) -> tuple[_Pass, plan.Line]:
+    tiling = plan.tiling(min(rows, 128), footprint, card)
+    line = plan.line(sequences, rows, heads, keys, span, tiling, footprint.key_bytes)
+    return _pass(tiling, line.cut, footprint, sequences * heads), line
 
 
 def _main_dim(x: Operands, shapes: Shapes) -> int:
@@ -220,46 +265,37 @@ def _attend_to_prefix(call: _Call, x: Operands, main_dim: int, shared: tuple[boo
     lse = token_view(call.script.scratch(*shapes.out_shape[:-1], 1))
     output = plain_output(out, lse, -math.inf)
     rows = math.prod(shapes.out_shape[:-1]) // shapes.key.heads
-    _attend_uniformly(call, kv, output, 1, rows, shapes.prefix_rows, shapes.prefix_rows, True)
+    footprint = _footprint(shapes, call.scoring, kv, True)
+    only, line = _uniformly(footprint, call.card, 1, rows, shapes.key.heads, shapes.prefix_rows, shapes.prefix_rows)
+    _merge(call, kv, output, _launch(call, kv, output, only, line, is_prefix=True))
     return out, lse
-
-
-def _attend_uniformly(
-    call: _Call, kv: KeysAndValues, output: Output, sequences: int, rows: int, keys: int, span: int, is_prefix: bool
-) -> None:
-    footprint = _footprint(call.shapes, call.scoring, kv, is_prefix)
-    tiling = plan.tiling(min(rows, 128), footprint, call.card)
-    line = plan.line(sequences, rows, call.shapes.key.heads, keys, span, tiling, footprint.key_bytes)
-    _merge(call, kv, output, _launch(call, kv, output, tiling, line, 0, is_prefix))
 
 
 def _launch(
     call: _Call,
     kv: KeysAndValues,
     output: Output,
-    tiling: plan.Tiling,
-    work: Tensor | plan.Line,
-    table_stride: int,
+    each: _Pass,
+    work: Tensor | Sequence[int],
     is_prefix: bool = False,
     earlier: Scratch | None = None,
 ) -> Scratch | None:
-    """Launch attention over a table's tiles or a uniform line. Returns the parts that are left to merge.
+    """Launch attention over a table's tiles or a uniform `Line`. Returns the parts that are left to merge.
 
     Given an `earlier` launch's parts, it merges those and its own.
     """
-    shapes, block_v = call.shapes, _width(kv.value)
-    table, line = (work, plan.Line(0, 0, 0, 0, tiling.programs, True)) if isinstance(work, Tensor) else (None, work)
+    shapes, block_v, tiling = call.shapes, _width(kv.value), each.tiling
+    table, line = (work, (0, 0, 0, 0, tiling.programs)) if isinstance(work, Tensor) else (None, work)
+    table_stride, *sizes = call.script.numbers[:4]
     scratch = None
-    if line.cut:
-        records = call.script.scratch(line.programs, record_size.fn(tiling.block_m, block_v))
-        per_head = line.programs // (shapes.key.heads * (1 if is_prefix else shapes.batch))
-        at_a_time = plan.merge_tile(tiling.block_m, block_v, per_head)
-        scratch = Scratch(records, line.programs, *map(tl.constexpr, (tiling.block_m, *at_a_time)))
+    if each.merge_tile:
+        records = call.script.scratch(tiling.programs, record_size.fn(tiling.block_m, block_v))
+        scratch = Scratch(records, tiling.programs, *map(tl.constexpr, (tiling.block_m, *each.merge_tile)))
     group, dtype = shapes.heads // shapes.key.heads, _TRITON_DTYPES[shapes.dtype]
     spec = Spec._make(map(tl.constexpr, (*tiling[:2], group, dtype, shapes.value.dim, block_v, is_prefix)))
     call.script.launch(
         attention_kernel,
-        (line.programs,),
+        (line[4],),
         *(call.query, kv, call.scoring, output, call.lengths, call.band),
         *(
             table,
@@ -270,7 +306,8 @@ def _launch(
             shapes.key.heads,
         ),
         *line[:4],
-        *shapes[:6],
+        *sizes,
+        *shapes[3:6],
         SPEC=spec,
         num_warps=tiling.warps,
         num_stages=tiling.stages,

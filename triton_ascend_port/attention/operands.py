@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..runtime.checks import FLOATS, INDICES, check_dtype, check_tensor
-from .storage import BYTES, MAX_DIM, Stored, broadcast_strides, describe_cache
+from .kernels.arguments import LengthTables
+from .storage import BYTES, MAX_DIM, Stored, broadcast_strides, check_writable, describe_cache
 
 FLAGS = (torch.bool, torch.int8, torch.uint8)
 MAX_TOKENS = 2**29  # positions, diagonals and bands then add up within 32 bits
@@ -48,6 +49,10 @@ class Operands(NamedTuple):
     directories: Tensor | None
 
 
+# Where the tensors of `LengthTables` are.
+LENGTHS = tuple(map(Operands._fields.index, (*LengthTables._fields[:7], "prefix_length")))
+
+
 class Options(NamedTuple):
     scale: float | None
     softcap: float | None
@@ -65,6 +70,7 @@ class Options(NamedTuple):
     empty_lse: float
     keyless_lse: float
     keyless_offset: bool
+    ends_only: bool  # `query_starts` and `kv_starts` lack their leading 0
 
 
 class Shapes(NamedTuple):
@@ -97,7 +103,7 @@ def check(x: Operands, options: Options, listed: tuple[int, int] | None) -> Shap
             "q must be [batch, seq, heads, dim], or [tokens, heads, dim] with lengths.query_starts; "
             f"got {list(x.q.shape)} {'with' if packed else 'without'} query_starts"
         )
-    batch = x.q.shape[0] if x.query_starts is None else x.query_starts.numel() - 1
+    batch = x.q.shape[0] if x.query_starts is None else x.query_starts.numel() - (not options.ends_only)
     query_rows, heads, dim = x.q.shape[-3:]
 
     key = describe_cache("k", x.k, x.k_scale, x.k_offset, options.k_by_position, batch)
@@ -109,7 +115,7 @@ def check(x: Operands, options: Options, listed: tuple[int, int] | None) -> Shap
     _check_same_slots("v", value, key)
     rope = _check_rope(x, key, batch)
     dtype = _check_dtypes(x)
-    kv_rows = _check_lengths(x, batch, key, listed)
+    kv_rows = _check_lengths(x, batch, not options.ends_only, key, listed)
     prefix_rows = _check_prefix(x, options, key, value)
     has_prefix = x.prefix_key is not None or x.prefix_pages is not None
     if max(kv_rows + prefix_rows, x.q.shape[:-1].numel() // key.heads) > MAX_TOKENS:
@@ -132,7 +138,7 @@ def check(x: Operands, options: Options, listed: tuple[int, int] | None) -> Shap
     if not packed and max_queries is not None and max_queries < query_rows:
         raise ValueError(f"the mask and the bias must have a row for each of {query_rows} queries, got {max_queries}")
 
-    out_shape, lse_shape = (*x.q.shape[:-1], value.dim), (*x.q.shape[:-3], heads, query_rows)
+    out_shape, lse_shape = result_shapes(x.q, value.dim)
     return Shapes(
         batch,
         query_rows,
@@ -151,6 +157,11 @@ def check(x: Operands, options: Options, listed: tuple[int, int] | None) -> Shap
         out_shape,
         lse_shape,
     )
+
+
+def result_shapes(q: Tensor, value_dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Of the output and of the log-sum-exp."""
+    return (*q.shape[:-1], value_dim), (*q.shape[:-3], *q.shape[-2:-1], *q.shape[-3:-2])
 
 
 def _check_same_slots(name: str, cache: Stored, key: Stored) -> None:
@@ -198,11 +209,11 @@ def _check_dtypes(x: Operands) -> torch.dtype:
     return dtype
 
 
-def _check_lengths(x: Operands, batch: int, key: Stored, listed: tuple[int, int] | None) -> int:
+def _check_lengths(x: Operands, batch: int, leading: int, key: Stored, listed: tuple[int, int] | None) -> int:
     """Returns the most keys that a length may count."""
     for name, tensor, size in (
-        ("query_starts", x.query_starts, max(batch, 0) + 1),
-        ("kv_starts", x.kv_starts, batch + 1),
+        ("query_starts", x.query_starts, max(batch, 0) + leading),
+        ("kv_starts", x.kv_starts, batch + leading),
         ("query_lens", x.query_lens, batch),
         ("kv_lens", x.kv_lens, batch),
     ):
@@ -310,7 +321,6 @@ def _check_outputs(
     if x.lse is not None:
         check_tensor("lse", x.lse, [torch.float32], lse_shape)
     for name, result in (("out", x.out), ("lse", x.lse)):
-        if result is not None and 0 in result.stride() and result.numel():
-            if any(size > 1 and not stride for size, stride in zip(result.shape, result.stride(), strict=True)):
-                raise ValueError(f"{name} is an expanded tensor, with strides {result.stride()}; pass a real one")
+        if result is not None:
+            check_writable(name, result)
     return options.out_dtype or dtype

@@ -37,6 +37,21 @@ def broadcast_strides(name: str, tensor: Tensor, shape: Sequence[int]) -> tuple[
     )
 
 
+def check_writable(name: str, result: Tensor) -> None:
+    if result.numel() and any(size > 1 and not step for size, step in zip(result.shape, result.stride(), strict=True)):
+        raise ValueError(f"{name} is an expanded tensor, with strides {result.stride()}; pass a real one")
+
+
+def head_size(data: Tensor) -> int:
+    """Of a tensor of keys or values, whose dim may be split in two or hold int4."""
+    words = data.shape[3] * data.shape[4] if data.ndim == 5 else data.shape[-1] if data.ndim else 0
+    return words * (8 if data.dtype == torch.int32 else 1)
+
+
+def is_per_token(scale: Tensor) -> bool:
+    return scale.ndim > 2 and (scale.shape[-1] == 1 or max(scale.shape[:-2]) > 1) and scale.numel() != 1
+
+
 def describe_cache(
     name: str, data: Tensor, scale: Tensor | None, offset: Tensor | None, by_position: bool, batch: int
 ) -> Stored:
@@ -44,8 +59,7 @@ def describe_cache(
     check_tensor(name, data, (*FLOATS, *BYTES, torch.int32))
     if data.ndim not in (3, 4, 5):
         raise ValueError(f"{name} must be [batch or pages, tokens, heads, dim], got {list(data.shape)}")
-    *slots, heads, dim = data.shape[:4]
-    dim *= (data.shape[4] if data.ndim == 5 else 1) * (8 if data.dtype == torch.int32 else 1)
+    (*slots, heads, _), dim = data.shape[:4], head_size(data)
     if not 0 < dim <= MAX_DIM:
         raise ValueError(f"{name}'s head size must be in 1..{MAX_DIM}, got {dim}")
     if data.ndim == 5 and data.dtype == torch.int32 and data.stride(4) != 1:
@@ -63,7 +77,7 @@ def describe_cache(
     if by_position:
         check_tensor(f"{name}_scale, by position,", scale, shape=("batch", "positions", "heads", 1))
         scales, shape = "position", [batch, scale.shape[1], heads, 1]
-    elif scale.ndim > 2 and (scale.shape[-1] == 1 or scale.shape[:-2].numel() > 1) and scale.numel() != 1:
+    elif is_per_token(scale):
         scales, shape = "slot", [*slots, heads, 1]
     else:
         scales, shape = "channel" if scale.ndim and scale.shape[-1] > 1 else "head", [*slots, heads, dim]

@@ -59,7 +59,9 @@ def combine_rows(
     )  # fmt: skip
 
 
-def await_next_micro_batch(script: Script, window: Window, layout: ReturnLayout, routes: torch.Tensor, cursor: torch.Tensor) -> None:
+def await_next_micro_batch(
+    script: Script, window: Window, layout: ReturnLayout, routes: torch.Tensor, cursor: torch.Tensor
+) -> None:
     """Advance the cursor, and wait for all of that micro-batch's flags. `combine_rows` clears them."""
     script.launch(_await_kernel, (1,), *map(script.keep, (window.buffer.peers(), routes, cursor)), layout, 1024)
 

@@ -135,7 +135,9 @@ def _check(
     check_tensor("weight", weight, shape=(*stacked, "groups", "N", k))
     check_tensor("offsets", offsets, INDICES)
     if offsets.shape != (bounds := weight.shape[-3] + 1,):
-        raise ValueError(f"offsets must have shape [{bounds}], a 0 and then each group's end, got {list(offsets.shape)}")
+        raise ValueError(
+            f"offsets must have shape [{bounds}], a 0 and then each group's end, got {list(offsets.shape)}"
+        )
     if layer is not None:
         check_tensor("layer", layer, (torch.int32,), (1,))
     if x.dtype == torch.int8:

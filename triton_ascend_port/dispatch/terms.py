@@ -59,7 +59,9 @@ class Terms:
     def check_rows(self, name: str, tensor: torch.Tensor, rows: int | str) -> None:
         check_tensor(name, tensor, shape=(rows, self.hidden))
         if tensor.dtype != self.dtype:
-            raise TypeError(f"{name} must be {self.dtype}, the dtype that the exchange was made with, got {tensor.dtype}")
+            raise TypeError(
+                f"{name} must be {self.dtype}, the dtype that the exchange was made with, got {tensor.dtype}"
+            )
 
 
 def _check_roles(attention_ranks: Sequence[int], ffn_ranks: Sequence[int], world: int) -> tuple[list[int], list[int]]:

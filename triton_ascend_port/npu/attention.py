@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..attention import append_kv, merge_attention
-from ..runtime.checks import FLOATS, check_int, check_tensor
+from ..runtime.checks import check_int, check_tensor
 from .attention_call import Call
 from .attention_layouts import paged
-from .attention_memo import attend
 from .attention_names import V2_NAMES, in_ascend_terms
+from .attention_registered import Version
 
 __all__ = [
     "_npu_fused_infer_attention_score_get_max_workspace",
@@ -75,7 +75,7 @@ def npu_fused_infer_attention_score(
     layout after any underscore, and the fp32 lse: `[B, N, S, 1]`, `[T, N, 1]` when packed, or `[0]` without the flag.
     `.out(..., out=[attention_out, softmax_lse])` writes to the caller's tensors.
     """
-    return attend(locals(), {})
+    return _FIRST.attend(locals())
 
 
 def npu_fused_infer_attention_score_v2(
@@ -127,16 +127,18 @@ def npu_fused_infer_attention_score_v2(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`npu_fused_infer_attention_score` under other names, with `learnable_sink` `[N]` and int8 or fp8 queries."""
-    return attend(locals(), V2_NAMES)
+    return _SECOND.attend(locals())
 
 
-def _add_variants(function: Any, names: dict[str, str]) -> Callable[..., Tensor]:
-    """Give `function` its `.out`, and return its workspace query."""
+def _add_variants(function: Any, names: dict[str, str]) -> tuple[Version, Callable[..., Tensor]]:
+    """Give `function` its `.out`, and return its operators and its workspace query."""
+    version, defaults, title = Version(function, names), function.__kwdefaults__, function.__name__
 
     def bind(query: Any, key: Any, value: Any, options: dict[str, Any]) -> dict[str, Any]:
-        if unknown := options.keys() - function.__kwdefaults__.keys():
-            raise TypeError(f"{function.__name__}() got an unexpected keyword argument {min(unknown)!r}")
-        return {"query": query, "key": key, "value": value, **function.__kwdefaults__, **options}
+        arguments = {"query": query, "key": key, "value": value, **defaults, **options}
+        if len(arguments) > 3 + len(defaults):
+            raise TypeError(f"{title}() got an unexpected keyword argument {list(arguments)[-1]!r}")
+        return arguments
 
     def out(
         query: Any, key: Any, value: Any, *, out: Sequence[Tensor], workspace: Tensor | None = None, **options: Any
@@ -144,7 +146,7 @@ def _add_variants(function: Any, names: dict[str, str]) -> Callable[..., Tensor]
         """Fill and return `out=[attention_out, softmax_lse]`. Without the lse flag the second is left alone."""
         if not isinstance(out, list | tuple) or len(out) != 2:
             raise TypeError(f"out must be [attention_out, softmax_lse], got {type(out).__name__}")
-        return attend(bind(query, key, value, options), names, *out)
+        return version.attend(bind(query, key, value, options), *out)
 
     def get_max_workspace(query: Tensor, key: Any, value: Any, **options: Any) -> Tensor:
         """A token 1-D tensor in `query`'s dtype. Scratch memory comes from torch's allocator, which graphs capture."""
@@ -152,11 +154,13 @@ def _add_variants(function: Any, names: dict[str, str]) -> Callable[..., Tensor]
         return query.new_empty(1)
 
     function.out = out
-    return get_max_workspace
+    return version, get_max_workspace
 
 
-_npu_fused_infer_attention_score_get_max_workspace = _add_variants(npu_fused_infer_attention_score, {})
-_npu_fused_infer_attention_score_v2_get_max_workspace = _add_variants(npu_fused_infer_attention_score_v2, V2_NAMES)
+_FIRST, _npu_fused_infer_attention_score_get_max_workspace = _add_variants(npu_fused_infer_attention_score, {})
+_SECOND, _npu_fused_infer_attention_score_v2_get_max_workspace = _add_variants(
+    npu_fused_infer_attention_score_v2, V2_NAMES
+)
 
 
 def npu_scatter_pa_kv_cache(
@@ -207,15 +211,9 @@ def npu_attention_update(lse: Sequence[Tensor], local_out: Sequence[Tensor], upd
     An infinite lse marks an empty part, and a row that is empty in all gets 0 and +inf.
     """
     check_int("update_type", update_type, 0, 1)
-    if not len(lse) or len(lse) != len(local_out):
-        raise ValueError(
-            f"lse and local_out must list the same parts, at least one; got {len(lse)} and {len(local_out)}"
-        )
-    check_tensor("local_out[0]", local_out[0], FLOATS, ("rows", "D"))
-    for index, (part_lse, part) in enumerate(zip(lse, local_out, strict=True)):
-        check_tensor(f"local_out[{index}]", part, [local_out[0].dtype], local_out[0].shape)
-        check_tensor(f"lse[{index}]", part_lse, [torch.float32], part.shape[:1])
-    out, merged = merge_attention(
-        [part[:, None] for part in local_out], [part[None] for part in lse], empty_lse=math.inf
-    )
-    return out[:, 0], merged[0]
+    if len(local_out):
+        check_tensor("local_out[0]", local_out[0], shape=("rows", "D"))
+    try:
+        return merge_attention(local_out, lse, empty_lse=math.inf)
+    except (TypeError, ValueError) as error:
+        raise in_ascend_terms(error, {"outs": "local_out", "lses": "lse"}) from None

@@ -12,7 +12,7 @@ from ..attention import EmptyRows, Lengths, Mask, OutputQuantization, Quantized,
 from ..attention.api import flatten
 from ..attention.calls import FlatCall, upload
 from ..attention.operands import FLAGS
-from ..attention.storage import BYTES
+from ..attention.storage import BYTES, head_size
 from ..runtime.checks import FLOATS, HALF_FLOATS, INDICES, check_dtype, check_int, check_tensor
 from .attention_layouts import LAYOUTS, PACKED, native, one_sequence, paged, shape_in, shared_prefix
 from .attention_names import in_version_terms
@@ -59,14 +59,12 @@ class Call:
         for name, needed in _NEEDS:
             if self[name] is not None:
                 self._require(needed, self.name(name))
-        for name, stated in arguments.items() if names else ():
-            if stated is not None and name.endswith("_dtype") and name != "out_dtype":
-                if stated != getattr(arguments.get(name.removesuffix("_dtype")), "dtype", None):
-                    raise ValueError(f"{name} must be None: fp4, e8m0 and hifloat8 are not supported; got {stated}")
+        check_stated_dtypes(arguments)
         check_tensor("query", self["query"], (*HALF_FLOATS, *BYTES))
         self._q = native("query", self["query"], self._layout, self._heads)
         self._batch, self._rows = self._q.shape[0], self._q.shape[-3]
         self._one_query = not self._packed and self._rows == 1
+        self._k, self._v = self._cache("key"), self._cache("value")
 
     def __getitem__(self, name: str) -> Any:
         """An argument, or None if this version lacks it."""
@@ -82,31 +80,36 @@ class Call:
         if self[name] is None:
             raise ValueError(f"{by} needs {self.name(name)}")
 
-    def translate(self, out: Tensor | None, lse: Tensor | None) -> tuple[FlatCall | None, Tensor, Tensor]:
-        """The native call, or None if there is nothing to attend to, and the two results that it will fill."""
-        q, heads = self._q, self._heads
-        k, v = self._cache("key"), self._cache("value")
+    def results(self, out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The caller's two tensors, checked, or new ones."""
+        q, heads, value_dim = self._q, self._heads, _head_size(self._v)
+        shape, dtype = shape_in(self._out_layout, q.shape[0], self._rows, heads, value_dim), self._out_dtype()
+        out = q.new_empty(shape, dtype=dtype) if out is None else out
+        check_tensor("out[0]", out, [dtype], shape)
+        if not self["softmax_lse_flag"]:
+            return out, q.new_empty(0, dtype=torch.float32) if lse is None else lse
+        shape = [self._rows, heads, 1] if self._packed else [q.shape[0], heads, self._rows, 1]
+        lse = q.new_empty(shape, dtype=torch.float32) if lse is None else lse
+        check_tensor("out[1]", lse, [torch.float32], shape)
+        return out, lse
+
+    def translate(self, out: Tensor, lse: Tensor) -> FlatCall | None:
+        """The native call that fills the two results; or None, having filled them, if there is nothing to attend to."""
+        q, k, v, heads = self._q, self._k, self._v, self._heads
         value_dim = _head_size(v)
         has_rope = self["query_rope"] is not None
         plain_layout = self["input_layout"] in ("BSH", "BSND", "BNSD")
         plain_decode = plain_layout and self._one_query and q.shape[-1] == value_dim and not has_rope
 
-        shape, dtype = shape_in(self._out_layout, q.shape[0], self._rows, heads, value_dim), self._out_dtype()
-        out = q.new_empty(shape, dtype=dtype) if out is None else out
-        check_tensor("out[0]", out, [dtype], shape)
         native_lse = None
         if self["softmax_lse_flag"]:
-            shape = [self._rows, heads, 1] if self._packed else [q.shape[0], heads, self._rows, 1]
-            lse = q.new_empty(shape, dtype=torch.float32) if lse is None else lse
-            check_tensor("out[1]", lse, [torch.float32], shape)
             native_lse = lse[..., 0].T if self._packed else lse[..., 0]
-        elif lse is None:
-            lse = q.new_empty(0, dtype=torch.float32)
         no_keys = isinstance(k, Tensor) and isinstance(v, Tensor) and k.numel() == v.numel() == 0
         if q.numel() == 0 or (no_keys and self["key_shared_prefix"] is None):
             if native_lse is not None:
                 native_lse.fill_(math.inf)
-            return None, out.zero_(), lse
+            out.zero_()
+            return None
 
         lengths = self._lengths(k, plain_decode)
         table, rope, quantize_out = self["block_table"], None, None
@@ -122,7 +125,7 @@ class Call:
                 None if self[name] is None else output_factors(self.name(name), self[name], heads, value_dim)
                 for name in ("quant_scale2", "quant_offset2")
             )
-            quantize_out = OutputQuantization(scale, offset, dtype)  # type: ignore[arg-type]
+            quantize_out = OutputQuantization(scale, offset, out.dtype)  # type: ignore[arg-type]
         *inputs, probability_scale = self._quantized(q, k, v)
         padded = lengths.query_padding is not None or lengths.kv_padding is not None
         options = {
@@ -141,7 +144,7 @@ class Call:
             "lse": native_lse,
         }
         try:
-            return flatten(*inputs, **options), out, lse
+            return flatten(*inputs, **options, ends_only=True)
         except (TypeError, ValueError) as error:
             raise in_version_terms(error, self._names) from None
 
@@ -206,7 +209,7 @@ class Call:
         return Lengths(query_starts, kv_lens, kv_starts, query_lens, query_padding, kv_padding, longest)
 
     def _integers(self, argument: str, count: int, limit: int | None, cumulative: bool = False) -> Tensor:
-        """`count` integers on the device, after a 0 if they are cumulative. Those from the host are checked here."""
+        """`count` integers on the device. Those from the host are checked here."""
         given, name, device = self[argument], self.name(argument), self._q.device
         on_device = isinstance(given, Tensor) and given.device == device
         if on_device:
@@ -226,7 +229,7 @@ class Call:
                 raise ValueError(f"{name} must have an entry for each of {count} batches, got {len(values)}")
             values = values[:count]
         if on_device:
-            return torch.constant_pad_nd(values, (1, 0)) if cumulative else values
+            return values
 
         if limit is not None:
             lengths = [end - start for start, end in itertools.pairwise([0, *values])] if cumulative else values
@@ -235,7 +238,7 @@ class Call:
                 raise ValueError(f"{name} must {rule} {limit}, got {values}")
             self._host_lengths[argument] = lengths
         dtype = torch.int64 if limit is None else torch.int32
-        self.uploads.append(upload(name, [0] * cumulative + values, dtype, device))
+        self.uploads.append(upload(name, values, dtype, device))
         return self.uploads[-1]
 
     def _mask(self, windowed: bool) -> Mask | None:
@@ -364,6 +367,13 @@ class Call:
         return query, k, v, None
 
 
+def check_stated_dtypes(arguments: dict[str, Any]) -> None:
+    """The second version's `<tensor>_dtype` may only repeat that tensor's own."""
+    for name, stated in arguments.items():
+        if stated is not None and name.endswith("_dtype") and name != "out_dtype":
+            if stated != getattr(arguments.get(name.removesuffix("_dtype")), "dtype", None):
+                raise ValueError(f"{name} must be None: fp4, e8m0 and hifloat8 are not supported; got {stated}")
+
+
 def _head_size(cache: Tensor | list[Tensor]) -> int:
-    cache = cache[0] if isinstance(cache, list) else cache
-    return math.prod(cache.shape[3 if cache.ndim == 5 else -1 :]) * (8 if cache.dtype == torch.int32 else 1)
+    return head_size(cache[0] if isinstance(cache, list) else cache)

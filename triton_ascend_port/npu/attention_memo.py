@@ -9,33 +9,42 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..attention import AttentionSchedule, Lengths
-from ..attention.calls import LENGTHS, LSE, OUT, CallPlan, FlatCall, plan_call
-from ..attention.operands import Operands
+from ..attention.calls import LSE, OUT, CallPlan, FlatCall, plan_call, run_call
+from ..attention.operands import LENGTHS, Operands
+from ..attention.schedule import KeptTables
 from ..runtime import DeviceValueError, describe
-from ..runtime.script import layout_of, same_start
+from ..runtime.launcher import in_graph_capture
+from ..runtime.script import Memo, layout_of, same_start
 from .attention_call import Call
 from .attention_names import NATIVE_NAMES, in_version_terms
 
-_CAPACITY = 64
 _SCALARS = (
     *("scale", "num_heads", "num_key_value_heads", "pre_tokens", "next_tokens", "block_size", "softmax_lse_flag"),
     *("sparse_mode", "antiquant_mode", "key_antiquant_mode", "value_antiquant_mode", "query_quant_mode"),
 )
 _PLAIN = frozenset((type(None), int, float, bool, str, torch.dtype))
+# Where else an operand comes from, when the argument of its own name is None.
+_OTHER_SOURCES = {
+    "k_scale": ("antiquant_scale", "dequant_scale1"),
+    "v_scale": ("antiquant_scale", "dequant_scale2"),
+    "k_offset": ("antiquant_offset",),
+    "v_offset": ("antiquant_offset",),
+    "probability_scale": ("quant_scale1",),
+}
 
 
 class _Translation(NamedTuple):
     plan: CallPlan
-    schedule: AttentionSchedule | None
+    kept: KeptTables | None
     uploaded: list[Tensor | None]  # the operands that came from the host
     sources: list[tuple[int, str]]  # for each of the others, the argument that it is a view of
-    out_shape: torch.Size
+    shifts: list[tuple[int, int, torch.dtype]]  # for those that start so many elements into it, or have another dtype
+    out_shape: tuple[int, ...]
     out_dtype: torch.dtype
-    lse_shape: torch.Size
+    lse_shape: tuple[int, ...]
 
 
-_translations: dict[tuple, _Translation] = {}
+_translations = Memo(256)
 
 
 def attend(arguments: dict[str, Any], names: dict[str, str], out: Any = None, lse: Any = None) -> tuple[Tensor, Tensor]:
@@ -44,8 +53,8 @@ def attend(arguments: dict[str, Any], names: dict[str, str], out: Any = None, ls
     known = None if signature is None else _translations.get(signature)
     if known is None:
         call = Call(arguments, names)
-        flat, out, lse = call.translate(out, lse)
-        if flat is not None:
+        out, lse = call.results(out, lse)
+        if (flat := call.translate(out, lse)) is not None:
             try:
                 _run_and_remember(signature, call, flat, out, lse)
             except (TypeError, ValueError) as error:
@@ -53,15 +62,17 @@ def attend(arguments: dict[str, Any], names: dict[str, str], out: Any = None, ls
         return out, lse
 
     if out is None:
-        out = arguments["query"].new_empty(known.out_shape, dtype=known.out_dtype)
+        out = torch.empty(*known.out_shape, dtype=known.out_dtype, device=arguments["query"].device)
     if lse is None:
-        lse = arguments["query"].new_empty(known.lse_shape, dtype=torch.float32)
+        lse = torch.empty(*known.lse_shape, dtype=torch.float32, device=out.device)
     operands = known.uploaded.copy()
     for place, name in known.sources:
         operands[place] = arguments[name]
+    for place, shift, dtype in known.shifts:
+        operands[place] = operands[place].as_strided((1,), (1,), operands[place].storage_offset() + shift).view(dtype)
     operands[OUT], operands[LSE] = out, lse
     try:
-        known.plan.run(operands, known.schedule)
+        known.plan.run(operands, known.kept)
     except DeviceValueError as error:
         raise in_version_terms(error, names) from None
     return out, lse
@@ -82,7 +93,7 @@ def _signature(arguments: dict[str, Any], out: Any, lse: Any) -> tuple | None:
     if device.type != "cuda":
         return *given, shared, card
     # An upload is ordered on its own stream only, and is refused in a graph.
-    return *given, shared, card, torch.cuda.current_stream(device).cuda_stream, torch.cuda.is_current_stream_capturing()
+    return *given, shared, card, torch.cuda.current_stream(device).cuda_stream, in_graph_capture(device)
 
 
 def _described(argument: Any, device: torch.device) -> Any:
@@ -96,28 +107,39 @@ def _described(argument: Any, device: torch.device) -> Any:
 
 
 def _run_and_remember(signature: tuple | None, call: Call, flat: FlatCall, out: Tensor, lse: Tensor) -> None:
-    uploaded: list[Tensor | None] = [None] * len(flat.operands)
-    sources = []
-    if any(isinstance(call[name], Tensor) for name in _SCALARS):  # its value is not in the signature
-        signature = None
-    for place, (name, operand) in enumerate(zip(Operands._fields, flat.operands, strict=True)):
+    # The value of a tensor is not in the signature.
+    repeatable = signature is not None and not any(isinstance(call[name], Tensor) for name in _SCALARS)
+    if not repeatable or flat.lists or (origins := _origins(call, flat.operands)) is None:
+        run_call(flat, None)
+        return
+    kept = (
+        None if any(place in LENGTHS for place, _ in origins[1]) else KeptTables()
+    )  # on the device they change unseen
+    plan = plan_call(flat.operands, flat.options)
+    plan.run(flat.operands, kept)
+    _translations.keep(signature, _Translation(plan, kept, *origins, tuple(out.shape), out.dtype, tuple(lse.shape)))
+
+
+def _origins(call: Call, operands: Operands) -> tuple[list, list, list] | None:
+    """`uploaded`, `sources` and `shifts`; or None if an operand had to be computed."""
+    uploaded: list[Tensor | None] = [None] * len(operands)
+    sources, shifts = [], []
+    for place, (name, operand) in enumerate(zip(Operands._fields, operands, strict=True)):
         if operand is None or place in (OUT, LSE):
             continue
-        source = NATIVE_NAMES.get(name, name)
-        argument = call[source]
         if any(operand is tensor for tensor in call.uploads):
             uploaded[place] = operand
-        elif operand is argument or (
-            place not in LENGTHS and isinstance(argument, Tensor) and same_start(operand, argument)
-        ):
-            sources.append((place, call.name(source)))
-        else:
-            signature = None
-    # Lengths on the device may change unseen.
-    schedule = None if any(place in LENGTHS for place, _ in sources) else AttentionSchedule(Lengths())
-    plan = plan_call(flat)
-    plan.run(flat.operands, schedule if signature else None)
-    if signature:
-        if len(_translations) >= _CAPACITY:
-            _translations.clear()
-        _translations[signature] = _Translation(plan, schedule, uploaded, sources, out.shape, out.dtype, lse.shape)
+            continue
+        names = NATIVE_NAMES.get(name, name), *_OTHER_SOURCES.get(name, ())
+        source = next((each for each in names if call[each] is not None), name)
+        argument = call[source]
+        if operand is not argument:
+            if not isinstance(argument, Tensor) or operand.untyped_storage() is not argument.untyped_storage():
+                return None
+            if place in LENGTHS and not (operand.is_contiguous() and argument.is_contiguous()):
+                return None
+            shift = operand.storage_offset() * operand.itemsize // argument.itemsize - argument.storage_offset()
+            if shift or operand.dtype != argument.dtype:
+                shifts.append((place, shift, operand.dtype))
+        sources.append((place, call.name(source)))
+    return uploaded, sources, shifts

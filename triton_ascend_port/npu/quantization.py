@@ -3,8 +3,9 @@
 import torch
 
 from ..gemm.weights import pack_int4
-from ..runtime.checks import FLOATS, check_tensor, common_device
+from ..runtime.checks import check_tensor, common_device
 from ..sparse import quantize_per_token
+from .attention_names import in_ascend_terms
 
 __all__ = ["npu_convert_weight_to_int4pack", "npu_dynamic_quant", "npu_trans_quant_param"]
 
@@ -19,15 +20,15 @@ def npu_dynamic_quant(
     dst_type_max: float = 0.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`tap.quantize_per_token`: float `[..., K]` times `smooth_scales` `[K]`, to int8 `[..., K]` and fp32 `[...]`."""
-    require("group_index", group_index, None)
-    require("dst_type", dst_type, None, torch.int8)
-    require("quant_mode", quant_mode, "pertoken")
-    require("dst_type_max", dst_type_max, 0.0)
-    check_tensor("input", input, FLOATS)
-    if smooth_scales is not None:
-        check_tensor("smooth_scales", smooth_scales, FLOATS, input.shape[-1:])
-        common_device(input=input, smooth_scales=smooth_scales)
-    return quantize_per_token(input, smooth_scales)
+    if group_index is not None or dst_type is not None or quant_mode != "pertoken" or dst_type_max:
+        require("group_index", group_index, None)
+        require("dst_type", dst_type, None, torch.int8)
+        require("quant_mode", quant_mode, "pertoken")
+        require("dst_type_max", dst_type_max, 0.0)
+    try:
+        return quantize_per_token(input, smooth_scales)
+    except (TypeError, ValueError) as error:
+        raise in_ascend_terms(error, {"x": "input", "smooth": "smooth_scales"}) from None
 
 
 def npu_trans_quant_param(scale: torch.Tensor, offset: torch.Tensor | None = None, round_mode: int = 0) -> torch.Tensor:

@@ -54,6 +54,16 @@ def open_queue(device: torch.device) -> tuple[Any, int] | None:
     return queue if queue is not None and device.index in (None, queue[0]) else None
 
 
+def in_graph_capture(device: torch.device) -> bool:
+    """Whether a launch on `device`, which need not be the current one, would be recorded in a CUDA graph."""
+    if device.type != "cuda":
+        return False
+    if device.index in (None, torch.cuda.current_device()):
+        return torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
 def launches_run() -> bool:
     """False inside `capture` or `preload`, where outputs are never written."""
     return _diversion.get() is None

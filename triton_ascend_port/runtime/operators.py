@@ -12,7 +12,8 @@ cannot trace (plans, caches, locks, launches, raising reports) belongs inside th
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter, signature
 from typing import Any, TypeVar, cast
 
 import torch
@@ -69,6 +70,13 @@ def register(
         return cast(Function, call)
 
     return decorate
+
+
+def with_parameters(function: Function, types: Mapping[str, Any]) -> Function:
+    """Give a function of `*args` the named and typed parameters that `register` reads, when they are many."""
+    parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, annotation=types[name]) for name in types]
+    function.__signature__ = signature(function).replace(parameters=parameters)  # type: ignore[attr-defined]
+    return function
 
 
 def _define(name: str, function: Callable, fake: Callable, writes: Sequence[str] = (), capturable: bool = True) -> Any:

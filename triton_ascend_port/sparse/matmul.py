@@ -76,13 +76,13 @@ def packed_matmul(
     device = layouts[0][3]
     key = layouts, x.data_ptr() & 15, n, k, out_dtype, describe(device), usable_kernels(device)
     if (known := _known.get(key)) is not None:
-        out = torch.empty(known[1], dtype=out_dtype, device=device)
+        out = torch.empty(*known[1], dtype=out_dtype, device=device)
         known[0].launch((x, packed, out, x_scale, w_scale, bias, offset), device)
         return out
 
     scales = _check(x, packed, n, k, x_scale, w_scale, bias, offset, out_dtype)
     shape = (*x.shape[:-1], n)
-    out = torch.empty(shape, dtype=out_dtype, device=device)
+    out = torch.empty(*shape, dtype=out_dtype, device=device)
     rows, out_rows = as_rows(x), as_rows(out)
     prepared = sparse_matmul_into(out_rows, rows, packed, *scales, bias, offset)
     if prepared and is_view_of(rows, x) and is_view_of(scales[0], x_scale):

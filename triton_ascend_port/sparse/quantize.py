@@ -68,7 +68,7 @@ def _quantize(
         x = rows
     script, numbers, shape, strides, batch = known
     quantized = torch.empty_strided(shape, strides, dtype=torch.int8, device=device)
-    scales = torch.empty(batch, dtype=torch.float32, device=device)
+    scales = torch.empty(size=batch, dtype=torch.float32, device=device)
     if numbers[0]:
         script.run((x, smooth, fixed_scale, zero_point, quantized, scales), device, numbers)
     return quantized, scales

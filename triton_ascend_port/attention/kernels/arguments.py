@@ -48,6 +48,7 @@ class LengthTables(NamedTuple):
     kv_capacities: tl.tensor | None  # of a list of tensors
     prefix_len: tl.tensor | None
     HAS_PREFIX: tl.constexpr
+    ENDS_ONLY: tl.constexpr  # the two tensors of starts lack their leading 0, as Ascend's do
 
 
 class Band(NamedTuple):

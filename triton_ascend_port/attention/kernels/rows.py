@@ -7,7 +7,7 @@ import triton.language as tl
 
 from .arguments import Band, LengthTables, Sizes, Spec, View
 from .schedule import Tile
-from .sequences import KeyRange, locate, tile_keys, visible_keys
+from .sequences import KeyRange, locate, start_of, tile_keys, visible_keys
 
 # What a row is. Rows from KEYLESS up are real queries.
 ABSENT, PADDING, KEYLESS, ATTENDS = (tl.constexpr(kind) for kind in range(4))
@@ -38,12 +38,13 @@ def row_pointers(view: View, rows: Rows) -> tl.tensor:
 
 
 @triton.jit
-def _sequence_of(token: tl.tensor, query_starts: tl.tensor, batch: tl.tensor) -> tl.tensor:
+def _sequence_of(token: tl.tensor, lengths: LengthTables, batch: tl.tensor) -> tl.tensor:
     # Counted, not bisected: after a bisection Triton 3.9 loads the keys 16 bits at a time.
     index = tl.zeros_like(token)
     for first in range(1, batch, 64):
         later = first + tl.arange(0, 64)
-        starts = tl.load(query_starts + later, mask=later < batch, other=2**31 - 1)
+        starts = start_of(lengths.query_starts, tl.minimum(later, batch), lengths.ENDS_ONLY)
+        starts = tl.where(later < batch, starts, 2**31 - 1)
         index += tl.sum((starts[None, :] <= token[:, None]).to(tl.int32), 1)
     return index
 
@@ -55,7 +56,7 @@ def place_tile(tile: Tile, lengths: LengthTables, sizes: Sizes, band: Band, SPEC
     token = row // SPEC.GROUP
     if SPEC.IS_PREFIX:
         if lengths.query_starts is not None:
-            index = _sequence_of(token, lengths.query_starts, sizes.batch)
+            index = _sequence_of(token, lengths, sizes.batch)
             sequence = locate(lengths, sizes, index, None)
             token -= sequence.row_start
         else:

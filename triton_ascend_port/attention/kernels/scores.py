@@ -15,7 +15,7 @@ from ...runtime import interpreted_as, message_code, report
 from .arguments import Band, Cache, KeysAndValues, LengthTables, Query, Scoring, Spec, View
 from .cache import Slots, Source, channel_factors, load_block, token_factors
 from .rows import KEYLESS, Rows, Sight, row_pointers
-from .sequences import Sequence
+from .sequences import Sequence, start_of
 from .widen import as_operand
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -184,8 +184,8 @@ def find_tree(scoring: Scoring, lengths: LengthTables, sequence: Sequence, index
         start = tl.zeros((), tl.int64)
         for first in range(0, index, 256):
             earlier = first + tl.arange(0, 256)
-            starts = tl.load(lengths.query_starts + earlier, mask=earlier < index, other=0).to(tl.int64)
-            counts = tl.load(lengths.query_starts + earlier + 1, mask=earlier < index, other=0) - starts
+            starts = start_of(lengths.query_starts, tl.minimum(earlier, index), lengths.ENDS_ONLY).to(tl.int64)
+            counts = start_of(lengths.query_starts, tl.minimum(earlier + 1, index), lengths.ENDS_ONLY) - starts
             start += tl.sum(counts * counts)
         end = start + sequence.query_len.to(tl.int64) * sequence.query_len
         faulty = (start < 0) | (end > scoring.tree_size)

@@ -43,10 +43,25 @@ def _length(
 
 
 @triton.jit
+def start_of(starts: tl.tensor, index: tl.tensor, ENDS_ONLY: tl.constexpr) -> tl.tensor:
+    """Where sequence `index` starts, for an index from 0 to the size of the batch."""
+    if ENDS_ONLY:
+        start = tl.load(starts + index - 1, mask=index > 0, other=0)
+    else:
+        start = tl.load(starts + index)
+    return start
+
+
+@triton.jit
 def _span(
-    starts: tl.tensor, limit: tl.tensor, index: tl.tensor, status: tl.tensor | None, CODE: tl.constexpr
+    starts: tl.tensor,
+    ENDS_ONLY: tl.constexpr,
+    limit: tl.tensor,
+    index: tl.tensor,
+    status: tl.tensor | None,
+    CODE: tl.constexpr,
 ) -> tl.tuple:
-    start, end = tl.load(starts + index), tl.load(starts + index + 1)
+    start, end = start_of(starts, index, ENDS_ONLY), start_of(starts, index + 1, ENDS_ONLY)
     bad = (start < 0) | (end < start) | (end > limit) | ((index == 0) & (start != 0))
     if status is not None:
         report(status, CODE, index, end, bad)
@@ -67,7 +82,9 @@ def locate(lengths: LengthTables, sizes: Sizes, index: tl.tensor, status: tl.ten
     faulty = zero != 0
     row_start, row_count, query_start, query_len = zero, sizes.query_rows, zero, sizes.query_rows
     if lengths.query_starts is not None:
-        row_start, query_len, faulty = _span(lengths.query_starts, sizes.query_rows, index, status, _QUERY_STARTS)
+        row_start, query_len, faulty = _span(
+            lengths.query_starts, lengths.ENDS_ONLY, sizes.query_rows, index, status, _QUERY_STARTS
+        )
         row_count = tl.where((index == sizes.batch - 1) & ~faulty, sizes.query_rows - row_start, query_len)
     if lengths.query_lens is not None:
         query_len, faulty = _length(tl.load(lengths.query_lens + index), sizes.query_rows, index, status, _QUERY_LEN)
@@ -78,7 +95,7 @@ def locate(lengths: LengthTables, sizes: Sizes, index: tl.tensor, status: tl.ten
     if lengths.kv_capacities is not None:
         kv_len = tl.load(lengths.kv_capacities + index).to(tl.int32)
     if lengths.kv_starts is not None:
-        kv_start, kv_len, bad = _span(lengths.kv_starts, sizes.kv_rows, index, status, _KV_STARTS)
+        kv_start, kv_len, bad = _span(lengths.kv_starts, lengths.ENDS_ONLY, sizes.kv_rows, index, status, _KV_STARTS)
         faulty |= bad
     if lengths.kv_lens is not None:
         kv_len, bad = _length(tl.load(lengths.kv_lens + index), kv_len, index, status, _KV_LEN)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...attention import Mask, fused_attention
+from ...runtime.operators import autocast_dtype
 
 __all__ = ["register"]
 
@@ -50,10 +51,9 @@ def _attention(
     bias = position_bias
     if attention_mask is not None and attention_mask.is_floating_point():
         bias, attention_mask = attention_mask if bias is None else bias + attention_mask, None
+    dtype = autocast_dtype(query)  # under autocast, the rotation leaves the queries and keys in fp32
     out = fused_attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
+        *[(x if x.dtype == dtype else x.to(dtype)).transpose(1, 2) for x in (query, key, value)],
         causal=causal,
         scale=scaling,
         softcap=softcap,
