@@ -33,7 +33,16 @@ from .collectives import (
 from .dispatch import ExpertBatch, TokenExchange, grouped_matmul
 from .runtime import DeviceValueError
 from .sparse import SparseWeight, prune_2_4, quantize_per_token, sparse_quant_matmul
-from .symmetric import CommunicationError, PeerMismatchError, PeerTimeoutError, SymmetricBuffer, check, prepare, release
+from .symmetric import (
+    CommunicationError,
+    PeerMismatchError,
+    PeerTimeoutError,
+    SymmetricBuffer,
+    check,
+    prepare,
+    release,
+    transport_of,
+)
 
 __all__ = [
     "AttentionSchedule",
@@ -77,4 +86,5 @@ __all__ = [
     "sparse_quant_matmul",
     "streamed",
     "time_phases",
+    "transport_of",
 ]

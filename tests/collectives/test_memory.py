@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 
 import triton_ascend_port as tap
 from triton_ascend_port.runtime import CARDS, assume
@@ -17,15 +17,15 @@ pytestmark = pytest.mark.interpreter
 TURNS = tap.Reduction(turns=8)
 
 
-class LimitedMemory(TorchDispatchMode):
+class LimitedMemory(TorchFunctionMode):
     def __init__(self, allocations):
         super().__init__()
         self.left = allocations
 
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        allocates = all(result.alias_info is None for result in operator._schema.returns)
-        result = operator(*args, **(kwargs or {}))
-        if allocates and isinstance(result, torch.Tensor):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        given = [arg.untyped_storage() for arg in args if isinstance(arg, torch.Tensor)]
+        if isinstance(result, torch.Tensor) and not result.is_meta and result.untyped_storage() not in given:
             self.left -= 1
             if self.left < 0:
                 raise torch.OutOfMemoryError

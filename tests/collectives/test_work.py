@@ -172,8 +172,8 @@ def test_rows_wait_for_their_own_chunks_and_no_others(landed, rows, expected):
         launch(send_kernel, (1,), CPU, stream, 0, chunk)
     launch(probe_kernel, (1,), CPU, stream, ready, *rows)
     assert ready.item() == expected
+    scope.__exit__(KeyError, KeyError("the round is left unfinished"), None)
     tap.release(group)
-    scope.__exit__(tap.CommunicationError, tap.CommunicationError(), None)
 
 
 @pytest.mark.interpreter

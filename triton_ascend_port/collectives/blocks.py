@@ -14,6 +14,10 @@ COPY_WARPS = 8  # of a kernel with no matmul in it
 # Such a kernel has an SM to itself. Unless it is told so, ptxas spills to make room for a second program.
 COPY_OPTIONS = {"num_warps": COPY_WARPS, "maxnreg": 255}
 
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size, for copying any dtype
+
+_ZERO, _ONES = tl.constexpr(0), tl.constexpr(-1)
+
 
 class Block(NamedTuple):
     ROWS: tl.constexpr
@@ -24,6 +28,11 @@ def block_of(elements: int, columns: int, widest: int) -> Block:
     """A block of about `elements` for rows of `columns`, at most `widest` across."""
     cols = min(next_power_of_2(max(columns, 16)), widest)
     return Block(tl.constexpr(max(elements // cols, 1)), tl.constexpr(cols))
+
+
+def blank_of(dtype: torch.dtype) -> tl.constexpr:
+    """The bits that a fault leaves: all ones is a NaN in every float."""
+    return _ONES if dtype.is_floating_point else _ZERO
 
 
 def pitch_of(columns: int) -> int:

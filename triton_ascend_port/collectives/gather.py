@@ -1,34 +1,31 @@
 """The streaming all-gather: alone, under a matmul, or under a kernel of the caller's."""
 
 import contextlib
-import functools
-import itertools
-import math
 from collections.abc import Iterator
-from typing import Literal, overload
+from typing import Literal, NamedTuple, overload
 
 import torch
-import triton.language as tl
 
-from ..gemm.operands import Matrix, as_matrix, as_vector
-from ..gemm.product import as_boxes, as_product, plan_product
-from ..runtime import cdiv, describe, launch
 from ..runtime.checks import check_tensor
-from ..sparse import SparseWeight
+from ..sparse.quantize import as_rows
 from ..symmetric import Collective, Group
-from .blocks import COPY_OPTIONS, COPY_WARPS, Block, block_of, cut, fold
-from .gather_kernel import Gathered, gather_kernel
-from .operands import Mode, Operands, Weight, check_operands, prepare_products
-from .overlap import Overlap
+from .entry import Refusable, entry
+from .gather_launch import as_stream, gather_product, gather_shards, plan_call
+from .operands import FlatWeight, Mode, Weight, check_operands, flat_weight
 from .stream import Stream
-from .stream_plan import DTYPES, TILE_ROWS, Shards, Streaming, StreamPlan, StreamRound, only_slots, plan_stream
+from .stream_plan import DTYPES, Streaming
 
-_DEFAULT = Streaming()
-_OVERLAP_ROWS = 256  # of a shard; with fewer, reading a sparse weight several times costs more than overlap hides
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_ZERO, _ONES = tl.constexpr(0), tl.constexpr(-1)  # all ones is a NaN in every float
-_RING = {"push": tl.constexpr(False), "ring": tl.constexpr(True)}
-_NOWHERE = Gathered(None, 0, None, _ZERO)
+
+class FlatStreaming(NamedTuple):
+    route: str = "push"
+    chunk_tiles: int | None = None
+    senders: int | None = None
+
+    def built(self) -> Streaming:
+        return Streaming(*self)  # type: ignore[arg-type]
+
+
+_DEFAULT = FlatStreaming()
 
 
 def all_gather(
@@ -38,22 +35,13 @@ def all_gather(
     streaming: Streaming | None = None,
     timeout: float | None = None,
 ) -> torch.Tensor:
-    """Every rank's `x`, float, integer or bool `[m, ...]`, bit for bit and in rank order: `[ranks * m, ...]`."""
-    with Collective(group, timeout) as call:
-        check_tensor("x", x, DTYPES)
-        if x.ndim == 0:
-            raise ValueError("x must have shape [m, ...], got []")
-        call.open(x.device)
-        out = x.new_empty(call.world * x.shape[0], *x.shape[1:])
-        shape, bits = (x.shape[0], math.prod(x.shape[1:])), _BITS[x.element_size()]
-        pieces, blank = fold(shape), _ONES if x.is_floating_point() else _ZERO
-        plans = [_plan(call, "all_gather", x.dtype, False, shape, piece, streaming) for piece in pieces]
-        target = out.view(bits)
-        for plan, source in zip(plans, cut(x.view(bits), pieces), strict=True):
-            _copy(call, plan, source, None, Gathered(target, x.numel(), None, blank), streaming)
-            if len(pieces) > 1:
-                target = target.view(-1)[source.numel() :]
-    return out
+    """Every rank's `x` `[m, ...]`, bit for bit and in rank order: `[ranks * m, ...]`.
+
+    `x` is float, integer or bool, and has one shape and dtype on all ranks. `all_gather_matmul` describes the rest.
+    """
+    with Refusable(group):
+        options = _flat(streaming)
+    return _gather(group, timeout, x, *options)
 
 
 @overload
@@ -119,34 +107,22 @@ def all_gather_matmul(
         streaming: the route, the chunk size and the sending programs.
         mode: `"serial"` communicates and then multiplies, with the same result. For timing, `"compute"` and
             `"communication"` run one of the two, and the product means nothing.
-        timeout: seconds that a wait may take.
+        timeout: seconds that a wait on the window may take.
     """
-    with Collective(group, timeout) as call:
-        operands = check_operands(x, weight, bias, x_scale, w_scale, out_dtype, mode)
-        call.open(x.device)
-        shape = m, k = operands.x.shape[0], operands.x.shape[1]
-        plan = _plan(call, "all_gather_matmul", x.dtype, x_scale is not None, shape, shape, streaming)
-        out = x.new_empty(call.world * m, weight.shape[0], dtype=operands.out_dtype)
-        fused = mode in ("fused", "compute") and not isinstance(weight, SparseWeight)
-        rows = x.new_empty(call.world * m, k) if return_gathered or not fused else out[:0]
-        # int8 rows have no NaN, so they always get scales to carry a fault into the product.
-        scales = None if fused or x.dtype != torch.int8 else x.new_empty(call.world * m, dtype=torch.float32)
-        gathered = Gathered(rows, m * k, scales, _ZERO if x.dtype == torch.int8 else _ONES)
-        if fused:
-            _multiply(
-                call, plan, operands, out, gathered if return_gathered and mode == "fused" else None, streaming, mode
-            )
-        elif mode == "fused" and call.world > 1 and m >= _OVERLAP_ROWS:
-            _multiply_by_source(call, plan, operands, out, gathered, streaming)
-        else:
-            products = [] if mode == "communication" else [(operands._replace(x=rows, x_scale=scales), out)]
-            matmuls = prepare_products(products, call.counters())
-            if mode != "compute":
-                _copy(call, plan, operands.x, operands.x_scale, gathered, streaming)
-            matmuls.finish()
-    batch = (call.world * x.shape[0], *x.shape[1:-1])
-    out = out if x.ndim == 2 else out.view(*batch, out.shape[1])
-    return (out, rows.view(*batch, k)) if return_gathered else out
+    with Refusable(group):
+        flat = (
+            x,
+            *flat_weight(weight),
+            bias,
+            x_scale,
+            w_scale,
+            out_dtype,
+            bool(return_gathered),
+            *_flat(streaming),
+            mode,
+        )
+    results = gather_matmul(group, timeout, *flat)
+    return results if return_gathered else results[0]
 
 
 @contextlib.contextmanager
@@ -157,136 +133,57 @@ def streamed(
     streaming: Streaming | None = None,
     timeout: float | None = None,
 ) -> Iterator[list[Stream]]:
-    """Gather `x` `[m, K]` under your own kernel. Launch it once for each `Stream` yielded, in order, on a 1-D grid.
+    """Gather `x` `[m, K]`, float, integer or bool, under your own kernel. The group must have a window.
 
-    There is one unless the shards outgrow the window.
-    `triton_ascend_port.collectives.stream` has the device functions.
+    Launch the kernel once for each `Stream` yielded, in order, on a 1-D grid. There is one unless the shards outgrow
+    the window. `triton_ascend_port.collectives.stream` has the device functions.
     """
     with Collective(group, timeout) as call:
         check_tensor("x", x, DTYPES, ("m", "K"))
+        shape, options = (x.shape[0], x.shape[1]), FlatStreaming(*_flat(streaming)).built()
         call.open(x.device)
-        shape = x.shape[0], x.shape[1]
-        plan = _plan(call, "streamed", x.dtype, False, shape, shape, streaming)
-        yield [_stream(call, plan, each, x, None, streaming, 4) for each in plan.rounds]
+        plan = plan_call(call, "streamed", x.dtype, False, shape, shape, options)
+        yield [as_stream(call, plan, each, x, None, options, 4) for each in plan.rounds]
 
 
-def _plan(
+@entry("all_gather")
+def _gather(call: Collective, x: torch.Tensor, streaming: FlatStreaming) -> torch.Tensor:
+    check_tensor("x", x, DTYPES)
+    if x.ndim == 0:
+        raise ValueError("x must have shape [m, ...], got []; pass x[None]")
+    out = x.new_empty(call.world * x.shape[0], *x.shape[1:])
+    if call.open(x.device):
+        gather_shards(call, x, out, streaming.built())
+    return out
+
+
+@entry("all_gather_matmul")
+def gather_matmul(
     call: Collective,
-    operator: str,
-    dtype: torch.dtype,
-    scaled: bool,
-    shape: tuple[int, int],
-    folded: tuple[int, int],
-    streaming: Streaming | None,
-) -> StreamPlan:
-    if streaming is not None and not isinstance(streaming, Streaming):
+    x: torch.Tensor,
+    weight: FlatWeight,
+    bias: torch.Tensor | None,
+    x_scale: torch.Tensor | None,
+    w_scale: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    return_gathered: bool,
+    streaming: FlatStreaming = _DEFAULT,
+    mode: str = "fused",
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Without `return_gathered`, the second result has shape `[0]`."""
+    operands = check_operands(x, weight, bias, x_scale, w_scale, out_dtype, mode)
+    batch = call.world * x.shape[0], *x.shape[1:-1]
+    out = x.new_empty(*batch, weight.shape[0], dtype=operands.out_dtype)
+    gathered = x.new_empty(*batch, x.shape[-1]) if return_gathered else x.new_empty(0)
+    if call.open(x.device):
+        rows = as_rows(gathered) if return_gathered else None
+        gather_product(call, operands, as_rows(out), rows, streaming.built(), mode)
+    return out, gathered
+
+
+def _flat(streaming: Streaming | None) -> tuple:
+    if streaming is None:
+        return _DEFAULT
+    if not isinstance(streaming, Streaming):
         raise TypeError(f"streaming must be a tap.Streaming or None, got {streaming!r}")
-    return plan_stream(
-        Shards(operator, dtype, scaled, shape, *folded, call.world, call.capacity, streaming or _DEFAULT)
-    )
-
-
-def _stream(
-    call: Collective,
-    plan: StreamPlan,
-    each: StreamRound,
-    x: torch.Tensor,
-    scales: torch.Tensor | None,
-    streaming: Streaming | None,
-    warps: int,
-) -> Stream:
-    columns, ring = x.shape[1], _RING[(streaming or _DEFAULT).route]
-    block = _copy_block(warps, columns, x.element_size())
-    layout = columns, plan.pitch, plan.scales_at, each.chunks
-    return Stream(call.round(each.header), as_matrix(x), as_vector(scales), *layout, ring, block)
-
-
-@functools.lru_cache(1024)
-def _copy_block(warps: int, columns: int, itemsize: int) -> Block:
-    """Eight 128-bit loads in flight for each thread, across the width of a default chunk."""
-    block = block_of(32 * warps * 8 * 16 // itemsize, columns, 1024)
-    return block._replace(ROWS=tl.constexpr(min(block.ROWS.value, TILE_ROWS.value)))
-
-
-def _copy(
-    call: Collective,
-    plan: StreamPlan,
-    x: torch.Tensor,
-    scales: torch.Tensor | None,
-    gathered: Gathered,
-    streaming: Streaming | None,
-    programs: int | None = None,
-) -> None:
-    programs = programs or describe(x.device).sm_count
-    for each in plan.rounds:
-        stream = _stream(call, plan, each, x, scales, streaming, COPY_WARPS)
-        arguments = stream, None, None, None, None, gathered, None, False
-        launch(gather_kernel, (min(each.duties + each.flags, programs),), x.device, *arguments, **COPY_OPTIONS)
-
-
-def _multiply_by_source(
-    call: Collective,
-    plan: StreamPlan,
-    operands: Operands,
-    out: torch.Tensor,
-    gathered: Gathered,
-    streaming: Streaming | None,
-) -> None:
-    """For a matmul with a kernel of its own: multiply this rank's rows, then each run of shards as the next travels."""
-    m, world = operands.x.shape[0], call.world
-    assert gathered.data is not None
-    landed = operands._replace(x=gathered.data, x_scale=gathered.scales)
-    edges = sorted({0, 2, cdiv(world, 2), world} - {1})
-    if (streaming or _DEFAULT).route == "ring":
-        # A launch ends when all senders have filled its slots, and a peer's later senders may be waiting for this rank.
-        edges = [0, world]
-    launches = [(each, range(*slots)) for each in plan.rounds for slots in itertools.pairwise(edges)]
-    products = [[(operands, out[call.rank * m :][:m])]]
-    for each, slots in launches:
-        starts = sorted((call.rank - slot) % world * m + each.first for slot in slots if slot)
-        runs = _runs(starts, each.rows // world)
-        products.append([(landed.narrow(rows), out[rows.start : rows.stop]) for rows in runs])
-    last = prepare_products(products.pop())
-    with Overlap(call, out.device, share=8) as overlap:
-        with overlap.sharing():
-            matmuls = [prepare_products(ready) for ready in products]
-        for number, (each, slots) in enumerate(launches):
-            with overlap.communicating(after_matmuls=number == 0):
-                part = plan._replace(rounds=(only_slots(each, slots),))
-                _copy(call, part, operands.x, operands.x_scale, gathered, streaming, overlap.programs)
-            matmuls[number].finish()
-            overlap.join()
-    last.finish()
-
-
-def _runs(starts: list[int], length: int) -> list[range]:
-    """The ranges of `length` from ascending `starts`, merged where they touch."""
-    runs: list[range] = []
-    for start in starts:
-        runs.append(range(runs.pop().start if runs and runs[-1].stop == start else start, start + length))
-    return runs
-
-
-def _multiply(
-    call: Collective,
-    plan: StreamPlan,
-    operands: Operands,
-    out: torch.Tensor,
-    gathered: Gathered | None,
-    streaming: Streaming | None,
-    mode: str,
-) -> None:
-    x, weight, card = operands.x, operands.weight, describe(out.device)
-    assert not isinstance(weight, SparseWeight)
-    gemm = plan_product(card, out.shape[0], x, weight)
-    tiles = [cdiv(each.rows, gemm.block_m) * cdiv(out.shape[1], gemm.block_n) for each in plan.rounds]
-    landed_scales = None if operands.x_scale is None else call.data(torch.float32)[plan.scales_at // 4 :]
-    epilogue = operands._replace(x_scale=landed_scales).epilogue()
-    product = as_product(Matrix(call.data(x.dtype), plan.pitch, 1), weight, epilogue, gemm, tiles[0], call.counters())
-    boxes = as_boxes(product, gemm, plan.rounds[0].rows, 2, call.half_bytes // x.element_size())
-    for each, count in zip(plan.rounds, tiles, strict=True):
-        items = each.duties + count * gemm.splits + (each.flags if gathered else 0)
-        stream = _stream(call, plan, each, x, operands.x_scale, streaming, gemm.warps)
-        arguments = stream, product, *boxes, as_matrix(out), gathered or _NOWHERE, gemm.tiles, mode == "compute"
-        grid = (min(items, card.sm_count * gemm.residents),)
-        launch(gather_kernel, grid, x.device, *arguments, num_warps=gemm.warps, num_stages=gemm.stages)
+    return streaming.route, streaming.chunk_tiles, streaming.senders

@@ -1,18 +1,19 @@
 """The matmul of a collective: its checked operands, and their product on one rank."""
 
-import math
 from typing import Literal, NamedTuple, get_args
 
 import torch
 
 from ..gemm.epilogue import Epilogue
 from ..gemm.operands import as_matrix, as_vector
-from ..gemm.product import matmul
+from ..gemm.product import DenseWeight, matmul
 from ..gemm.weights import QuantizedWeight
 from ..runtime.checks import FLOATS, HALF_FLOATS, check_dtype, check_tensor, common_device
 from ..runtime.steps import Run, Steps, at_once
 from ..sparse import SparseWeight
 from ..sparse.matmul import MAX_K, flat_scale, sparse_matmul_into
+from ..sparse.quantize import as_rows
+from ..sparse.weight import check_packed
 from .summing import as_finish, sum_stack
 
 Weight = torch.Tensor | QuantizedWeight | SparseWeight
@@ -23,9 +24,46 @@ _X_DTYPES = (*HALF_FLOATS, torch.int8)
 _INT8_BIASES = (*FLOATS, torch.int32)
 
 
+class FlatWeight(NamedTuple):
+    """Any `Weight` as an operator takes it."""
+
+    data: torch.Tensor
+    scale: torch.Tensor | None = None
+    offset: torch.Tensor | None = None
+    format: str = "dense"  # or "sparse", a QuantizedWeight's, or "" for the one that follows from the dtype
+    group_size: int = 0
+    n: int = 0  # unless it is dense
+    k: int = 0
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.data.shape[0], self.data.shape[1]) if self.format == "dense" else (self.n, self.k)
+
+    def built(self) -> DenseWeight:
+        """Unless it is sparse."""
+        if self.format == "dense":
+            return self.data
+        assert self.scale is not None
+        return QuantizedWeight(
+            self.data, self.scale, self.offset, group_size=self.group_size, format=self.format or None
+        )
+
+
+def flat_weight(weight: Weight) -> tuple:
+    """The members of a `FlatWeight`."""
+    if isinstance(weight, torch.Tensor):
+        return weight, None, None, "dense", 0, 0, 0
+    if isinstance(weight, QuantizedWeight):
+        return weight.data, weight.scale, weight.offset, weight.format, weight.group_size, *weight.shape
+    if isinstance(weight, SparseWeight):
+        return weight.packed, None, None, "sparse", 0, *weight.shape
+    hint = "; pass its .weight, or see tap.nn" if isinstance(weight, torch.nn.Module) else ""
+    raise TypeError(f"weight must be a tensor, a QuantizedWeight or a SparseWeight, got {type(weight).__name__}{hint}")
+
+
 class Operands(NamedTuple):
     x: torch.Tensor  # [M, K]
-    weight: Weight
+    weight: FlatWeight
     bias: torch.Tensor | None
     x_scale: torch.Tensor | None  # 1-D, as is w_scale
     w_scale: torch.Tensor | None
@@ -48,7 +86,7 @@ class Operands(NamedTuple):
 
 def check_operands(
     x: torch.Tensor,
-    weight: Weight,
+    weight: FlatWeight,
     bias: torch.Tensor | None,
     x_scale: torch.Tensor | None,
     w_scale: torch.Tensor | None,
@@ -58,11 +96,16 @@ def check_operands(
 ) -> Operands:
     if mode not in _MODES:
         raise ValueError(f"mode must be one of {_MODES}, got {mode!r}")
-    check_tensor("x", x, _X_DTYPES)
-    stored = _check_weight(weight, x.dtype)
+    check_tensor("x", x)
+    if x.dtype not in _X_DTYPES:
+        raise TypeError(f"x must be torch.float16, torch.bfloat16 or torch.int8, got {x.dtype}; cast it and the weight")
+    _check_weight(weight, x.dtype)
     n, k = weight.shape
     if x.ndim < 2 or x.shape[-1] != k:
-        raise ValueError(f"x must have shape [M, ..., {k}] for a weight of [N, K] = [{n}, {k}], got {list(x.shape)}")
+        hint = "; if the weight is [K, N], pass weight.T" if x.ndim >= 2 and x.shape[-1] == n else ""
+        raise ValueError(
+            f"x must have shape [M, ..., {k}] for a weight of [N, K] = [{n}, {k}], got {list(x.shape)}{hint}"
+        )
     batch = x.shape[:-1]
 
     if x.dtype == torch.int8:
@@ -81,24 +124,19 @@ def check_operands(
     if addend is not None:
         check_tensor("addend", addend, (out_dtype,), (*batch, n))
         addend = as_rows(addend)
-    common_device(x=x, weight=stored, bias=bias, x_scale=x_scale, w_scale=w_scale, addend=addend)
+    common_device(x=x, weight=weight.data, bias=bias, x_scale=x_scale, w_scale=w_scale, addend=addend)
     return Operands(as_rows(x), weight, bias, x_scale, w_scale, addend, out_dtype)
-
-
-def as_rows(tensor: torch.Tensor) -> torch.Tensor:
-    """`[..., n]` as `[rows, n]`; a copy only if the leading axes do not merge."""
-    return tensor if tensor.ndim == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def multiply(operands: Operands, out: torch.Tensor, counters: torch.Tensor | None = None, run: Run = at_once) -> None:
     """This rank's product, into `out` `[M, N]` with contiguous rows. `counters` is `Collective.counters()`."""
     x, weight, bias, x_scale, w_scale, addend, _ = operands
-    if not isinstance(weight, SparseWeight):
-        matmul(x, weight, operands.epilogue(), out, counters, run)
+    if weight.format != "sparse":
+        matmul(x, weight.built(), operands.epilogue(), out, counters, run)
         return
     float_bias, offset = (None, bias) if bias is not None and bias.dtype == torch.int32 else (bias, None)
     product = out if addend is None else torch.empty_like(out)
-    sparse_matmul_into(product, x, weight.packed, x_scale, w_scale, float_bias, offset, run)
+    sparse_matmul_into(product, x, weight.data, x_scale, w_scale, float_bias, offset, run)
     if addend is not None:
         run(sum_stack, product[None], as_finish(out, addend))
 
@@ -111,24 +149,16 @@ def prepare_products(products: list[tuple[Operands, torch.Tensor]], counters: to
     return steps
 
 
-def _check_weight(weight: object, x_dtype: torch.dtype) -> torch.Tensor:
-    """Returns the tensor that holds the weight."""
-    if isinstance(weight, torch.Tensor):
-        check_tensor("weight", weight, shape=("N", "K"))
-        if weight.dtype != x_dtype:
-            raise TypeError(
-                f"weight must be {x_dtype} like x, got {weight.dtype}; "
-                "for fp16 or bf16 x, a narrower weight goes in a QuantizedWeight"
-            )
-        return weight
-    if isinstance(weight, QuantizedWeight):
-        if x_dtype == torch.int8:
-            raise TypeError(
-                "x must be fp16 or bf16 for a QuantizedWeight; with int8 x, pass an int8 weight and w_scale"
-            )
-        return weight.codes
-    if isinstance(weight, SparseWeight):
+def _check_weight(weight: FlatWeight, x_dtype: torch.dtype) -> None:
+    if weight.format == "dense":
+        check_tensor("weight", weight.data, shape=("N", "K"))
+        if (dtype := weight.data.dtype) != x_dtype:
+            hint = "cast it" if dtype in FLOATS else "for fp16 or bf16 x, a narrower weight goes in a QuantizedWeight"
+            hint = "quantize_per_token(weight) gives it and w_scale" if x_dtype == torch.int8 else hint
+            raise TypeError(f"weight must be {x_dtype} like x, got {dtype}; {hint}")
+    elif weight.format == "sparse":
         if x_dtype != torch.int8:
             raise TypeError(f"x must be torch.int8 for a SparseWeight, got {x_dtype}; see quantize_per_token")
-        return weight.packed
-    raise TypeError(f"weight must be a tensor, a QuantizedWeight or a SparseWeight, got {type(weight).__name__}")
+        check_packed(weight.data, weight.n, weight.k)
+    elif x_dtype == torch.int8:
+        raise TypeError("x must be fp16 or bf16 for a QuantizedWeight; with int8 x, pass an int8 weight and w_scale")

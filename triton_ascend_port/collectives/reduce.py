@@ -1,17 +1,34 @@
 """Matmul + all-reduce and its relatives. Partial sums travel in the output dtype, and add in fp32 in rank order."""
 
+import contextlib
 import math
+from collections.abc import Iterator, Sequence
 from numbers import Real
+from typing import NamedTuple
 
 import torch
 
-from ..runtime.checks import FLOATS, HALF_FLOATS, check_tensor, common_device
+from ..runtime.checks import FLOATS, HALF_FLOATS, check_dtype, check_tensor, common_device
+from ..sparse.quantize import as_rows
 from ..symmetric import Collective, Group
 from .blocks import cut, fold
-from .operands import Mode, Operands, Weight, as_rows, check_operands
+from .entry import Refusable, check_writable, entry
+from .operands import FlatWeight, Mode, Operands, Weight, check_operands, flat_weight
 from .reduce_launch import plan_call, reduce_partial, reduce_product
 from .reduce_plan import Reduction
 from .summing import Finish, as_finish
+
+
+class FlatReduction(NamedTuple):
+    route: str | None = None
+    turn_rows: int | None = None
+    turns: Sequence[int] | None = None
+
+    def built(self) -> Reduction:
+        return Reduction(self.route, self.turn_rows if self.turns is None else self.turns)  # type: ignore[arg-type]
+
+
+_DEFAULT = FlatReduction()
 
 
 def matmul_all_reduce(
@@ -47,16 +64,12 @@ def matmul_all_reduce(
         reduction: the route and the turns.
         mode: `"serial"` multiplies and then communicates, with the same result. For timing, `"compute"` returns this
             rank's partial sum, and `"communication"` sums `addend`, or else uninitialised memory.
-        timeout: seconds that a wait may take.
+        timeout: seconds that a wait on the window may take.
     """
-    with Collective(group, timeout) as call:
-        operands = check_operands(x, weight, bias, x_scale, w_scale, out_dtype, mode, addend)
-        scales = _check_wire_scales(wire_scales, x, weight.shape[0])
-        call.open(x.device)
-        out = x.new_empty(operands.x.shape[0], weight.shape[0], dtype=operands.out_dtype)
-        finish = as_finish(out, None, None, None, 0.0, *scales)
-        reduce_product(call, "matmul_all_reduce", _biased(operands, call, bias_per_rank), finish, reduction, mode)
-    return out if x.ndim == 2 else out.view(*x.shape[:-1], out.shape[1])
+    with Refusable(group):
+        matmul = x, *flat_weight(weight), bias, x_scale, w_scale, out_dtype
+        options = addend, *_pair(wire_scales), bool(bias_per_rank), *_flat(reduction), mode
+    return matmul_reduce(group, timeout, *matmul, *options)
 
 
 def matmul_reduce_scatter(
@@ -77,16 +90,9 @@ def matmul_reduce_scatter(
 
     The first axis of `x` `[M, ..., K]` must divide by the ranks. `mode="compute"` returns all M rows.
     """
-    with Collective(group, timeout) as call:
-        operands = check_operands(x, weight, bias, x_scale, w_scale, out_dtype, mode)
-        if x.shape[0] % call.world:
-            raise ValueError(f"x's first axis must be a multiple of the {call.world} ranks, got {x.shape[0]}; pad it")
-        call.open(x.device)
-        parts = 1 if mode == "compute" else call.world
-        out = x.new_empty(operands.x.shape[0] // parts, weight.shape[0], dtype=operands.out_dtype)
-        operands = _biased(operands, call, bias_per_rank)
-        reduce_product(call, "matmul_reduce_scatter", operands, as_finish(out), reduction, mode)
-    return out if x.ndim == 2 else out.view(x.shape[0] // parts, *x.shape[1:-1], out.shape[1])
+    with Refusable(group):
+        flat = x, *flat_weight(weight), bias, x_scale, w_scale, out_dtype, bool(bias_per_rank), *_flat(reduction), mode
+    return matmul_scatter(group, timeout, *flat)
 
 
 def matmul_all_reduce_rms_norm(
@@ -111,15 +117,10 @@ def matmul_all_reduce_rms_norm(
     `residual` is `[M, ..., N]`, in x's dtype or, for int8 x, in fp16 or bf16. Both results are like it.
     `mode="compute"` adds and normalises this rank's partial sum.
     """
-    with Collective(group, timeout) as call:
-        check_tensor("x", x)
-        check_tensor("residual", residual, (x.dtype,) if x.dtype in HALF_FLOATS else HALF_FLOATS)
-        operands = check_operands(x, weight, bias, x_scale, w_scale, residual.dtype, mode)
-        y, normed, finish = _norm_outputs(x, weight.shape[0], residual, gamma, eps, inplace)
-        call.open(x.device)
-        operands = _biased(operands, call, bias_per_rank)
-        reduce_product(call, "matmul_all_reduce_rms_norm", operands, finish, reduction, mode)
-    return _written_back(y, finish), normed
+    with Refusable(group):
+        matmul = x, *flat_weight(weight), bias, x_scale, w_scale
+        options = residual, gamma, eps, bool(bias_per_rank), *_flat(reduction), mode
+    return matmul_norm(group, timeout, *matmul, *options, inplace=bool(inplace))
 
 
 def all_reduce(
@@ -130,18 +131,9 @@ def all_reduce(
     timeout: float | None = None,
 ) -> torch.Tensor:
     """The sum over ranks of `x`, fp16, bf16 or fp32 of any shape, as a new tensor with the same bits on every rank."""
-    with Collective(group, timeout) as call:
-        check_tensor("x", x, FLOATS)
-        call.open(x.device)
-        out, shape = x.new_empty(x.shape), (math.prod(x.shape[:-1]), x.shape[-1] if x.ndim else 1)
-        pieces = (shape,) if getattr(reduction, "turns", None) else fold(shape)
-        work = []
-        for piece, source, target in zip(pieces, cut(x, pieces), cut(out, pieces), strict=True):
-            finish = as_finish(target)
-            work.append((plan_call(call, "all_reduce", shape, finish, reduction, None, piece), source, finish))
-        for plan, source, finish in work:
-            reduce_partial(call, plan, source, finish)
-    return out
+    with Refusable(group):
+        options = _flat(reduction)
+    return _reduce(group, timeout, x, *options)
 
 
 def all_reduce_rms_norm(
@@ -160,63 +152,178 @@ def all_reduce_rms_norm(
     `x`, `residual` and both results are fp16, bf16 or fp32 `[..., N]`, and `gamma` is float `[N]`. The norm sees `y`
     before its rounding. With `inplace`, `y` is `residual`. Ranks with equal `residual` and `gamma` get the same bits.
     """
-    with Collective(group, timeout) as call:
-        check_tensor("x", x, FLOATS)
-        if x.ndim == 0:
-            raise ValueError("x must have shape [..., N], got []")
-        check_tensor("residual", residual, (x.dtype,))
-        y, normed, finish = _norm_outputs(x, x.shape[-1], residual, gamma, eps, inplace)
-        call.open(x.device)
-        rows = as_rows(x)
-        plan = plan_call(call, "all_reduce_rms_norm", (rows.shape[0], rows.shape[1]), finish, reduction)
-        reduce_partial(call, plan, rows, finish)
-    return _written_back(y, finish), normed
+    with Refusable(group):
+        options = _flat(reduction)
+    return _norm(group, timeout, x, residual, gamma, eps, *options, inplace=bool(inplace))
+
+
+@entry("matmul_all_reduce")
+def matmul_reduce(
+    call: Collective,
+    x: torch.Tensor,
+    weight: FlatWeight,
+    bias: torch.Tensor | None,
+    x_scale: torch.Tensor | None,
+    w_scale: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    addend: torch.Tensor | None,
+    partial_scale: torch.Tensor | None,
+    sum_scale: torch.Tensor | None,
+    bias_per_rank: bool,
+    reduction: FlatReduction = _DEFAULT,
+    mode: str = "fused",
+) -> torch.Tensor:
+    operands = check_operands(x, weight, bias, x_scale, w_scale, out_dtype, mode, addend)
+    if partial_scale is not None or sum_scale is not None:
+        for scale in (partial_scale, sum_scale):
+            check_tensor("each of wire_scales", scale, FLOATS, (weight.shape[0],))
+            common_device(x=x, wire_scales=scale)
+    out = x.new_empty(*x.shape[:-1], weight.shape[0], dtype=operands.out_dtype)
+    if call.open(x.device):
+        finish = as_finish(as_rows(out), partial_scale=partial_scale, sum_scale=sum_scale)
+        operands = _biased(operands, call, bias_per_rank)
+        reduce_product(call, "matmul_all_reduce", operands, finish, reduction.built(), mode)
+    return out
+
+
+@entry("matmul_reduce_scatter")
+def matmul_scatter(
+    call: Collective,
+    x: torch.Tensor,
+    weight: FlatWeight,
+    bias: torch.Tensor | None,
+    x_scale: torch.Tensor | None,
+    w_scale: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    bias_per_rank: bool,
+    reduction: FlatReduction = _DEFAULT,
+    mode: str = "fused",
+) -> torch.Tensor:
+    operands = check_operands(x, weight, bias, x_scale, w_scale, out_dtype, mode)
+    if x.shape[0] % call.world:
+        raise ValueError(f"x's first axis must be a multiple of the {call.world} ranks, got {x.shape[0]}; pad it")
+    first = x.shape[0] if mode == "compute" else x.shape[0] // call.world
+    out = x.new_empty(first, *x.shape[1:-1], weight.shape[0], dtype=operands.out_dtype)
+    if call.open(x.device):
+        operands = _biased(operands, call, bias_per_rank)
+        reduce_product(call, "matmul_reduce_scatter", operands, as_finish(as_rows(out)), reduction.built(), mode)
+    return out
+
+
+@entry("matmul_all_reduce_rms_norm")
+def matmul_norm(
+    call: Collective,
+    x: torch.Tensor,
+    weight: FlatWeight,
+    bias: torch.Tensor | None,
+    x_scale: torch.Tensor | None,
+    w_scale: torch.Tensor | None,
+    residual: torch.Tensor,
+    gamma: torch.Tensor,
+    eps: float,
+    bias_per_rank: bool,
+    reduction: FlatReduction = _DEFAULT,
+    mode: str = "fused",
+    *,
+    inplace: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    check_tensor("x", x)
+    check_tensor("residual", residual)
+    if x.dtype in (*HALF_FLOATS, torch.int8):  # or else it is x that is wrong
+        check_dtype("residual", residual.dtype, HALF_FLOATS if x.dtype == torch.int8 else (x.dtype,))
+    operands = check_operands(x, weight, bias, x_scale, w_scale, residual.dtype, mode)
+    y, normed = _norm_outputs(x, weight.shape[0], residual, gamma, eps, inplace)
+    if call.open(x.device):
+        with _norming(y, normed, residual, gamma, eps) as finish:
+            operands = _biased(operands, call, bias_per_rank)
+            reduce_product(call, "matmul_all_reduce_rms_norm", operands, finish, reduction.built(), mode)
+    return y, normed
+
+
+@entry("all_reduce")
+def _reduce(call: Collective, x: torch.Tensor, reduction: FlatReduction) -> torch.Tensor:
+    check_tensor("x", x, FLOATS)
+    out = x.new_empty(x.shape)
+    if call.open(x.device):
+        options, shape = reduction.built(), (math.prod(x.shape[:-1]), x.shape[-1] if x.ndim else 1)
+        pieces = fold(shape)
+        if options.turns or (call.relay is not None and len(pieces) > 1):
+            pieces = (shape,)
+        work = []
+        for piece, source, target in zip(pieces, cut(x, pieces), cut(out, pieces), strict=True):
+            finish = as_finish(target)
+            work.append((plan_call(call, "all_reduce", shape, finish, options, None, piece), source, finish))
+        for plan, source, finish in work:
+            reduce_partial(call, plan, source, finish)
+    return out
+
+
+@entry("all_reduce_rms_norm")
+def _norm(
+    call: Collective,
+    x: torch.Tensor,
+    residual: torch.Tensor,
+    gamma: torch.Tensor,
+    eps: float,
+    reduction: FlatReduction,
+    *,
+    inplace: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    check_tensor("x", x, FLOATS)
+    if x.ndim == 0:
+        raise ValueError("x must have shape [..., N], got []")
+    check_tensor("residual", residual, (x.dtype,))
+    y, normed = _norm_outputs(x, x.shape[-1], residual, gamma, eps, inplace)
+    if call.open(x.device):
+        with _norming(y, normed, residual, gamma, eps) as finish:
+            rows = as_rows(x)
+            plan = plan_call(call, "all_reduce_rms_norm", (rows.shape[0], rows.shape[1]), finish, reduction.built())
+            reduce_partial(call, plan, rows, finish)
+    return y, normed
+
+
+def _flat(reduction: Reduction | None) -> tuple:
+    if reduction is None:
+        return _DEFAULT
+    if not isinstance(reduction, Reduction):
+        raise TypeError(f"reduction must be a tap.Reduction or None, got {reduction!r}")
+    if isinstance(reduction.turns, tuple):
+        return reduction.route, None, reduction.turns
+    return reduction.route, reduction.turns, None
+
+
+def _pair(scales: object) -> tuple:
+    if scales is None:
+        return None, None
+    if not isinstance(scales, tuple | list) or len(scales) != 2:
+        given = type(scales).__name__
+        raise TypeError(f"wire_scales must be two [N] tensors, for partial sums and their sum, got {given}")
+    return scales[0], scales[1]
 
 
 def _biased(operands: Operands, call: Collective, per_rank: bool) -> Operands:
     return operands if operands.bias is None or per_rank or call.rank == 0 else operands._replace(bias=None)
 
 
-def _check_wire_scales(scales: object, x: torch.Tensor, n: int) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    if scales is None:
-        return None, None
-    if not isinstance(scales, tuple | list) or len(scales) != 2:
-        raise TypeError(f"wire_scales must be two [N] tensors, for partial sums and their sum, got {type(scales)}")
-    for scale in scales:
-        check_tensor("each of wire_scales", scale, FLOATS, (n,))
-        common_device(x=x, wire_scales=scale)
-    return scales[0], scales[1]
-
-
 def _norm_outputs(
     x: torch.Tensor, n: int, residual: torch.Tensor, gamma: torch.Tensor, eps: float, inplace: bool
-) -> tuple[torch.Tensor, torch.Tensor, Finish]:
+) -> tuple[torch.Tensor, torch.Tensor]:
     shape = (*x.shape[:-1], n)
-    if residual.shape != shape:
-        check_tensor("residual", residual, shape=shape)
+    check_tensor("residual", residual, shape=shape)
     check_tensor("gamma", gamma, FLOATS, (n,))
     common_device(x=x, residual=residual, gamma=gamma)
-    if not (isinstance(eps, float | Real) and 0 <= eps < math.inf):
+    if not (isinstance(eps, Real) and 0 <= float(eps) < math.inf):
         raise ValueError(f"eps must be a finite number, at least 0, got {eps!r}")
-    if inplace and not residual.is_contiguous() and _overlaps_itself(residual):
-        raise ValueError(f"with inplace, residual must have distinct rows and columns, got strides {residual.stride()}")
+    if inplace:
+        check_writable(residual)
+    return residual if inplace else residual.new_empty(shape), residual.new_empty(shape)
+
+
+@contextlib.contextmanager
+def _norming(
+    y: torch.Tensor, normed: torch.Tensor, residual: torch.Tensor, gamma: torch.Tensor, eps: float
+) -> Iterator[Finish]:
     rows = as_rows(residual)
-    normed = residual.new_empty(shape)
-    y = residual if inplace else residual.new_empty(shape)
-    return y, normed, as_finish(rows if inplace else as_rows(y), rows, gamma, as_rows(normed), float(eps))
-
-
-def _overlaps_itself(tensor: torch.Tensor) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += (size - 1) * stride
-    return False
-
-
-def _written_back(y: torch.Tensor, finish: Finish) -> torch.Tensor:
-    """Where the leading axes of an in-place `y` do not merge, the kernel has worked on a copy."""
-    if y.ndim > 2 and finish.out.data.data_ptr() != y.data_ptr():
-        y.copy_(finish.out.data.view(y.shape))
-    return y
+    yield as_finish(rows if y is residual else as_rows(y), rows, gamma, as_rows(normed), float(eps))
+    if y is residual and rows.data_ptr() != y.data_ptr():  # its leading axes do not merge, so the kernel had a copy
+        y.copy_(rows.view(y.shape))

@@ -7,16 +7,14 @@ from ..gemm.plan import TilePlan
 from ..gemm.product import as_boxes, as_product, plan_product
 from ..runtime import describe, launch
 from ..runtime.steps import Steps
-from ..sparse import SparseWeight
 from ..symmetric import Call, Collective
 from .blocks import COPY_OPTIONS
 from .operands import Operands, multiply, prepare_products
 from .overlap import Overlap
 from .reduce_kernel import reduce_kernel
 from .reduce_plan import SCATTER, Problem, ReducePlan, Reduction, Schedule, plan_reduction
+from .relayed import reduce_relayed
 from .summing import Finish, sum_stack
-
-_DEFAULT = Reduction()
 
 
 def plan_call(
@@ -24,14 +22,10 @@ def plan_call(
     operator: str,
     shape: tuple[int, int],
     finish: Finish,
-    reduction: Reduction | None,
+    reduction: Reduction,
     gemm: TilePlan | None = None,
     folded: tuple[int, int] | None = None,
 ) -> ReducePlan:
-    if reduction is None:
-        reduction = _DEFAULT
-    elif not isinstance(reduction, Reduction):
-        raise TypeError(f"reduction must be a tap.Reduction or None, got {reduction!r}")
     out, int8 = finish.out.data, finish.sum_scale is not None
     problem = Problem(operator, out.dtype, int8, shape, *(folded or shape), call.world, call.capacity, reduction)
     return plan_reduction(problem, describe(out.device), gemm)
@@ -39,18 +33,23 @@ def plan_call(
 
 def reduce_partial(call: Collective, plan: ReducePlan, partial: torch.Tensor, finish: Finish) -> None:
     """Sum every rank's `partial` `[M, N]` into `finish`. An element is read before its sum is written."""
+    if call.relay is not None:
+        reduce_relayed(call, plan, partial, finish)
+        return
     for header, schedule, grid in plan.rounds:
         _launch_copies(call.round(header), plan, schedule, grid, partial, finish)
 
 
 def reduce_product(
-    call: Collective, operator: str, operands: Operands, finish: Finish, reduction: Reduction | None, mode: str
+    call: Collective, operator: str, operands: Operands, finish: Finish, reduction: Reduction, mode: str
 ) -> None:
     """Sum every rank's product into `finish`. The mode and the weight's kind are each rank's own choice."""
-    x, weight, out = operands.x, operands.weight, finish.out.data
-    shape = m, n = x.shape[0], weight.shape[0]
+    x, out = operands.x, finish.out.data
+    shape = m, n = x.shape[0], operands.weight.shape[0]
     alone = mode == "compute" or (call.world == 1 and finish.sum_scale is None)
-    if mode == "fused" and not alone and not isinstance(weight, SparseWeight):
+    overlapped = mode == "fused" and not alone and call.relay is None
+    if overlapped and operands.weight.format != "sparse":
+        weight = operands.weight.built()
         gemm = plan_product(describe(x.device), m, x, weight, paired=True)
         plan = plan_call(call, operator, shape, finish, reduction, gemm)
         product = as_product(as_matrix(x), weight, operands.epilogue(), gemm, plan.tiles, call.counters())
@@ -62,7 +61,7 @@ def reduce_product(
 
     plan = plan_call(call, operator, shape, finish, reduction)
     partial = out if finish.gamma is None and out.shape[0] == m else out.new_empty(shape)
-    if mode == "fused" and not alone and len(plan.slices) > 1:
+    if overlapped and len(plan.slices) > 1:
         _reduce_in_slices(call, plan, operands, partial, finish)
         return
     if mode != "communication":

@@ -57,14 +57,18 @@ def norm_block(columns: int) -> Block:
     return block_of(4096, columns, _WIDEST_ROW)
 
 
-def sum_stack(partials: torch.Tensor, finish: Finish) -> None:
-    """Sum a plain `[ranks, M, N]` tensor with contiguous rows into `finish`, with the bits of the collectives."""
+def sum_stack(partials: torch.Tensor, finish: Finish, fault: torch.Tensor | None = None, summed: bool = False) -> None:
+    """Sum a plain `[ranks, M, N]` tensor with contiguous rows into `finish`, with the bits of the collectives.
+
+    The results are NaN if the word `fault` is set. With `summed`, the stack's one matrix is a sum as it travels.
+    """
     ranks, m, n = partials.shape
     assert n <= 1 or partials.stride(2) == 1
     block = block_of(4096, n, 2048) if finish.gamma is None else norm_block(n)
     grid = (cdiv(m, block.ROWS.value) * cdiv(n, block.COLS.value if finish.gamma is None else max(n, 1)),)
     stack, wide = Stack(partials, partials.stride(0), partials.stride(1), n), n > block.COLS.value
-    launch(_sum_kernel, grid, partials.device, stack, finish, m, n, ranks, block, wide, num_warps=COPY_WARPS)
+    arguments = stack, finish, fault, m, n, 0 if summed else ranks, block, wide
+    launch(_sum_kernel, grid, partials.device, *arguments, num_warps=COPY_WARPS)
 
 
 @triton.jit
@@ -212,6 +216,7 @@ def _to_int8(value: tl.tensor) -> tl.tensor:
 def _sum_kernel(
     stack: Stack,
     finish: Finish,
+    fault: tl.tensor | None,
     m: tl.tensor,
     n: tl.tensor,
     RANKS: tl.constexpr,
@@ -220,4 +225,5 @@ def _sum_kernel(
 ) -> None:
     across = blocks_across(finish, n, BLOCK)
     rows = span(tl.program_id(0) // across * BLOCK.ROWS, m, BLOCK.ROWS)
-    deliver(stack, finish, rows, 0, tl.program_id(0) % across, n, True, RANKS, BLOCK.COLS, WIDE)
+    ok = True if fault is None else tl.load(fault) == 0
+    deliver(stack, finish, rows, 0, tl.program_id(0) % across, n, ok, RANKS, BLOCK.COLS, WIDE)

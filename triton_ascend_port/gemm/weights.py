@@ -69,8 +69,10 @@ class QuantizedWeight:
 
         if self.format == "int4":
             self.codes = _bytes_of(data)
+            self.data = self.codes.view(torch.int32)
         elif self.format == "int4_n":
             self.codes = _bytes_of(data.T).T
+            self.data = self.codes.T.view(torch.int32).T
         else:
             self.codes = data.view(torch.uint8)
         self.words = self.codes.view(torch.int16) if self.format == "int4" and k else None

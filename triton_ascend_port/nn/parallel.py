@@ -5,9 +5,11 @@ from typing import Any, ClassVar, Self
 import torch
 
 from .. import collectives
-from ..runtime.checks import HALF_FLOATS, check_tensor, common_device
+from ..collectives.entry import Refusable
+from ..runtime.checks import FLOATS, HALF_FLOATS, check_tensor, common_device
+from ..runtime.operators import autocast_dtype
 from ..sparse.quantize import quantize_rows
-from ..symmetric import Collective, Group, resolve_group
+from ..symmetric import Group, resolve_group
 from .sparse_linear import SparseLinear
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear"]
@@ -66,23 +68,29 @@ class _ParallelLinear(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"sequence_parallel={self.sequence_parallel}"
 
-    def _operands(self, x: torch.Tensor) -> dict[str, Any]:
-        """A collective's arguments, all but the output's dtype."""
-        shard = self.shard
-        if not isinstance(shard, SparseLinear):
-            return {"x": x, "weight": shard.weight, "bias": shard.bias, "group": self.group}
-        with Collective(self.group):  # so that a refusal counts
-            check_tensor("x", x, HALF_FLOATS)
+    def _operands(self, x: torch.Tensor) -> tuple[dict[str, Any], torch.dtype]:
+        """A collective's arguments, and the output's dtype."""
+        shard: Any = self._modules["shard"]  # a module's attribute lookup takes a microsecond
+        with Refusable(self.group):
+            check_tensor("x", x, FLOATS)
+            if (dtype := autocast_dtype(x)) not in HALF_FLOATS:
+                raise TypeError(f"x must be fp16 or bf16, got {dtype}; cast it and the layer, or use torch.autocast")
+            if not isinstance(shard, SparseLinear):
+                weight = shard.weight
+                if (x.dtype != dtype or weight.dtype != dtype) and torch.is_autocast_enabled(x.device.type):
+                    x, weight = x.to(dtype), weight.to(dtype)
+                return {"x": x, "weight": weight, "bias": shard.bias, "group": self.group}, dtype
             if x.ndim < 2:
                 raise ValueError(f"x must have shape [M, ..., {shard.in_features}], got {list(x.shape)}")
-            common_device(x=x, weight=shard.packed)
-        quantized, x_scale = quantize_rows(x, None, shard.input_scale, shard.input_zero_point)
-        bias: torch.Tensor | None = shard.bias
-        if shard.offset is not None and shard.input_scale is not None:
-            shift = shard.offset * shard.weight_scale * shard.input_scale  # the zero point's share of every row
-            bias = shift if bias is None else shift + bias
-        scales = {"x_scale": x_scale, "w_scale": shard.weight_scale}
-        return {"x": quantized, "weight": shard.weight, "bias": bias, "group": self.group, **scales}
+            weight, w_scale, input_scale = shard.weight, shard.weight_scale, shard.input_scale
+            common_device(x=x, weight=weight.packed)
+            quantized, x_scale = quantize_rows(x, None, input_scale, shard.input_zero_point, 16)
+            bias: torch.Tensor | None = shard.bias
+            if input_scale is not None and shard.offset is not None:
+                shift = shard.offset * w_scale * input_scale  # the zero point's share of every row
+                bias = shift if bias is None else shift + bias
+        scales = {"x_scale": x_scale, "w_scale": w_scale}
+        return {"x": quantized, "weight": weight, "bias": bias, "group": self.group, **scales}, dtype
 
 
 class ColumnParallelLinear(_ParallelLinear):
@@ -95,9 +103,11 @@ class ColumnParallelLinear(_ParallelLinear):
     _split = 0
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """`[M, ..., K]`, or this rank's rows of it, to `[M, ..., N / ranks]` in x's dtype or autocast's."""
         if not self.sequence_parallel:
             return self.shard(x)
-        return collectives.all_gather_matmul(**self._operands(x), out_dtype=x.dtype)
+        operands, dtype = self._operands(x)
+        return collectives.all_gather_matmul(**operands, out_dtype=dtype)
 
 
 class RowParallelLinear(_ParallelLinear):
@@ -110,17 +120,23 @@ class RowParallelLinear(_ParallelLinear):
     _split = 1
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """`[M, ..., K / ranks]` to `[M, ..., N]`, or this rank's rows of it, in x's dtype or autocast's."""
+        operands, dtype = self._operands(x)
         reduce = collectives.matmul_reduce_scatter if self.sequence_parallel else collectives.matmul_all_reduce
-        return reduce(**self._operands(x), out_dtype=x.dtype, bias_per_rank=True)
+        return reduce(**operands, out_dtype=dtype, bias_per_rank=True)
 
     def add_rms_norm(
         self, x: torch.Tensor, residual: torch.Tensor, gamma: torch.Tensor, *, eps: float = 1e-6, inplace: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """`y = self(x) + residual` `[M, ..., N]`, and its RMSNorm times `gamma` `[N]`, fused. Returns both."""
+        """`y = self(x) + residual` `[M, ..., N]`, and its RMSNorm times `gamma` `[N]`, fused. Returns both.
+
+        `residual` and both results have the output's dtype. With `inplace`, `y` is `residual`.
+        """
         if self.sequence_parallel:
-            raise ValueError("add_rms_norm needs all rows on every rank, so sequence_parallel must be False")
+            with Refusable(self.group):
+                raise ValueError("add_rms_norm needs all rows on every rank, so sequence_parallel must be False")
         return collectives.matmul_all_reduce_rms_norm(
-            **self._operands(x), residual=residual, gamma=gamma, eps=eps, inplace=inplace, bias_per_rank=True
+            **self._operands(x)[0], residual=residual, gamma=gamma, eps=eps, inplace=inplace, bias_per_rank=True
         )
 
 

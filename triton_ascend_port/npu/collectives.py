@@ -1,21 +1,23 @@
 """torch_npu's and MindSpeed's fused collectives. Weights are `[K, N]`, and every rank that passes a bias adds it.
 
-Each translates its arguments inside a `Collective` of its own, so that a call which it refuses is counted.
+Each is an entry point of its own around the body of the native one, so that a repeated call skips the translation too.
 """
 
 import functools
 import math
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from .. import collectives
-from ..collectives import QuantizedWeight
+from ..collectives.entry import Refusable, entry
+from ..collectives.gather import gather_matmul
+from ..collectives.operands import FlatWeight
+from ..collectives.reduce import matmul_norm, matmul_reduce, matmul_scatter
 from ..runtime import cdiv
 from ..runtime.checks import FLOATS, HALF_FLOATS, check_int, check_tensor, common_device
-from ..symmetric import Collective, Group, resolve_group
+from ..symmetric import Collective, Group
 from .quantization import require
 
 __all__ = [
@@ -67,13 +69,11 @@ def npu_all_gather_base_mm(
     scale, and otherwise `output_dtype`, by default bf16. Without `gather_output`, the second result has shape `[0]`.
     `x1` may also be passed as `self`, its name in torch_npu's schema.
     """
-    with Collective(resolve_group(hcom, "hcom")) as call:
+    with Refusable(hcom):
         require("gather_index", gather_index, 0)
-        _check_common(call, world_size, "sum", comm_turn, comm_mode)
-        options = _scaled_options("x1", x1, x2, x1_scale, x2_scale, output_dtype)
-    if gather_output:
-        return collectives.all_gather_matmul(x1, x2.T, call.group, bias=bias, return_gathered=True, **options)
-    return collectives.all_gather_matmul(x1, x2.T, call.group, bias=bias, **options), x1.new_empty(0)
+        _check_common("sum", comm_turn, comm_mode)
+        flat = x1, x2, check_int("world_size", world_size), bias, x1_scale, x2_scale, output_dtype, bool(gather_output)
+    return _gather(hcom, None, *flat)
 
 
 def npu_mm_reduce_scatter_base(
@@ -94,10 +94,10 @@ def npu_mm_reduce_scatter_base(
 
     Dtypes and scales are those of `npu_all_gather_base_mm`.
     """
-    with Collective(resolve_group(hcom, "hcom")) as call:
-        _check_common(call, world_size, reduce_op, comm_turn, comm_mode)
-        options = _scaled_options("input", input, x2, x1_scale, x2_scale, output_dtype)
-    return collectives.matmul_reduce_scatter(input, x2.T, call.group, bias=bias, bias_per_rank=True, **options)
+    with Refusable(hcom):
+        _check_common(reduce_op, comm_turn, comm_mode)
+        flat = input, x2, check_int("world_size", world_size), bias, x1_scale, x2_scale, output_dtype
+    return _scatter(hcom, None, *flat)
 
 
 def npu_mm_all_reduce_base(
@@ -133,40 +133,18 @@ def npu_mm_all_reduce_base(
     - Float `x1` and an int8, packed int4, fp8 or HiFloat8 `x2`, which counts as `(x2 + antiquant_offset) *
       antiquant_scale`. These are `[1]`, `[N]`, `[1, N]`, or `[ceil(K / antiquant_group_size), N]`.
     """
-    with Collective(resolve_group(hcom, "hcom")) as call:
-        _check_common(call, call.world, reduce_op, comm_turn, comm_mode)
+    with Refusable(hcom):
+        _check_common(reduce_op, comm_turn, comm_mode)
         require("x1_dtype", x1_dtype, None)
+        require("x2_dtype", x2_dtype, None, hifloat8)
         require("y_dtype", y_dtype, None)
         require("dequant_scale_dtype", dequant_scale_dtype, None)
         require("pertoken_scale_dtype", pertoken_scale_dtype, None)
         require("group_sizes", group_sizes, None)
         require("comm_quant_mode", comm_quant_mode, 0, None)
-        antiquant = antiquant_scale, antiquant_offset, antiquant_group_size
-        weight, w_scale, dtype = _variant(x1, x2, bias, dequant_scale, *antiquant, x2_dtype)
-        batch, n, x_scale, wire_scales = x1.shape[:-1], weight.shape[0], None, None
-        if w_scale is None:
-            _refuse("int8 x1", comm_quant_scale_1=comm_quant_scale_1, comm_quant_scale_2=comm_quant_scale_2)
-            _refuse("int8 x1", pertoken_scale=pertoken_scale)
-        if pertoken_scale is not None:
-            check_tensor("pertoken_scale", pertoken_scale, (torch.float32,), (math.prod(batch),))
-            x_scale = pertoken_scale.view(batch)
-        if comm_quant_scale_1 is not None or comm_quant_scale_2 is not None:
-            first = _per_channel("comm_quant_scale_1", comm_quant_scale_1, (dtype,), n)
-            wire_scales = first, _per_channel("comm_quant_scale_2", comm_quant_scale_2, (dtype,), n)
-        if x3 is not None:
-            check_tensor("x3", x3, (dtype,), (*batch, n))
-    return collectives.matmul_all_reduce(
-        x1,
-        weight,
-        call.group,
-        bias=bias,
-        x_scale=x_scale,
-        w_scale=w_scale,
-        out_dtype=dtype,
-        addend=x3,
-        wire_scales=wire_scales,
-        bias_per_rank=True,
-    )
+        antiquant = antiquant_scale, antiquant_offset, check_int("antiquant_group_size", antiquant_group_size)
+    scales = pertoken_scale, comm_quant_scale_1, comm_quant_scale_2
+    return _reduce(hcom, None, x1, x2, bias, dequant_scale, *antiquant, x2_dtype, x3, *scales)
 
 
 def npu_mm_all_reduce_add_rms_norm(
@@ -227,41 +205,129 @@ def _add_rms_norm(
     comm_turn: int,
     inplace: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    with Collective(resolve_group(hcom, "hcom")) as call:
-        _check_common(call, call.world, reduce_op, comm_turn, None)
-        weight, w_scale, dtype = _variant(x1, x2, bias, dequant_scale, *antiquant, None)
-        check_tensor("residual", residual, (dtype,), ("b", "s", weight.shape[0]))
-        if (rows := math.prod(x1.shape[:-1])) != residual.shape[0] * residual.shape[1]:
-            raise ValueError(f"residual must be [b, s, N] with b * s = {rows}, got {list(residual.shape)}")
-        if not (isinstance(epsilon, Real) and 0 < epsilon < 1):
-            raise ValueError(f"epsilon must lie between 0 and 1, got {epsilon!r}")
-        x = x1.reshape(*residual.shape[:2], x1.shape[-1])
-    options: dict[str, Any] = {"eps": epsilon, "inplace": inplace, "bias": bias, "w_scale": w_scale}
-    return collectives.matmul_all_reduce_rms_norm(x, weight, residual, gamma, call.group, bias_per_rank=True, **options)
+    with Refusable(hcom):
+        _check_common(reduce_op, comm_turn, None)
+        antiquant = antiquant[0], antiquant[1], check_int("antiquant_group_size", antiquant[2])
+    return _norm(hcom, None, x1, x2, bias, dequant_scale, *antiquant, residual, gamma, epsilon, inplace=inplace)
 
 
-def _check_common(call: Collective, world_size: int, reduce_op: str, comm_turn: int, comm_mode: str | None) -> None:
+class _Antiquant(NamedTuple):
+    scale: torch.Tensor | None
+    offset: torch.Tensor | None
+    group_size: int
+
+
+@entry("npu_all_gather_base_mm", "hcom")
+def _gather(
+    call: Collective,
+    x1: torch.Tensor,
+    x2: torch.Tensor,
+    world_size: int,
+    bias: torch.Tensor | None,
+    x1_scale: torch.Tensor | None,
+    x2_scale: torch.Tensor | None,
+    output_dtype: torch.dtype | None,
+    gather_output: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
     require("world_size", world_size, call.world)
+    w_scale, dtype = _scaled_variant("x1", x1, x2, x1_scale, x2_scale, output_dtype)
+    return gather_matmul.body(call, x1, FlatWeight(x2.T), bias, x1_scale, w_scale, dtype, gather_output)
+
+
+@entry("npu_mm_reduce_scatter_base", "hcom")
+def _scatter(
+    call: Collective,
+    input: torch.Tensor,
+    x2: torch.Tensor,
+    world_size: int,
+    bias: torch.Tensor | None,
+    x1_scale: torch.Tensor | None,
+    x2_scale: torch.Tensor | None,
+    output_dtype: torch.dtype | None,
+) -> torch.Tensor:
+    require("world_size", world_size, call.world)
+    w_scale, dtype = _scaled_variant("input", input, x2, x1_scale, x2_scale, output_dtype)
+    return matmul_scatter.body(call, input, FlatWeight(x2.T), bias, x1_scale, w_scale, dtype, bias_per_rank=True)
+
+
+@entry("npu_mm_all_reduce_base", "hcom")
+def _reduce(
+    call: Collective,
+    x1: torch.Tensor,
+    x2: torch.Tensor,
+    bias: torch.Tensor | None,
+    dequant_scale: torch.Tensor | None,
+    antiquant: _Antiquant,
+    x2_dtype: str | None,
+    x3: torch.Tensor | None,
+    pertoken_scale: torch.Tensor | None,
+    comm_quant_scale_1: torch.Tensor | None,
+    comm_quant_scale_2: torch.Tensor | None,
+) -> torch.Tensor:
+    weight, w_scale, dtype = _variant(x1, x2, bias, dequant_scale, *antiquant, x2_dtype)
+    batch, n, x_scale, first, second = x1.shape[:-1], weight.shape[0], None, None, None
+    if w_scale is None:
+        _refuse("int8 x1", comm_quant_scale_1=comm_quant_scale_1, comm_quant_scale_2=comm_quant_scale_2)
+        _refuse("int8 x1", pertoken_scale=pertoken_scale)
+    if pertoken_scale is not None:
+        check_tensor("pertoken_scale", pertoken_scale, (torch.float32,), (math.prod(batch),))
+        x_scale = pertoken_scale.view(batch)
+    if comm_quant_scale_1 is not None or comm_quant_scale_2 is not None:
+        first = _per_channel("comm_quant_scale_1", comm_quant_scale_1, (dtype,), n)
+        second = _per_channel("comm_quant_scale_2", comm_quant_scale_2, (dtype,), n)
+    if x3 is not None:
+        check_tensor("x3", x3, (dtype,), (*batch, n))
+    common_device(x1=x1, x3=x3, pertoken_scale=x_scale, comm_quant_scale_1=first, comm_quant_scale_2=second)
+    return matmul_reduce.body(call, x1, weight, bias, x_scale, w_scale, dtype, x3, first, second, bias_per_rank=True)
+
+
+@entry("npu_mm_all_reduce_add_rms_norm", "hcom")
+def _norm(
+    call: Collective,
+    x1: torch.Tensor,
+    x2: torch.Tensor,
+    bias: torch.Tensor | None,
+    dequant_scale: torch.Tensor | None,
+    antiquant: _Antiquant,
+    residual: torch.Tensor,
+    gamma: torch.Tensor,
+    epsilon: float,
+    *,
+    inplace: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    weight, w_scale, dtype = _variant(x1, x2, bias, dequant_scale, *antiquant, None)
+    check_tensor("residual", residual, (dtype,), ("b", "s", weight.shape[0]))
+    if (rows := math.prod(x1.shape[:-1])) != residual.shape[0] * residual.shape[1]:
+        raise ValueError(f"residual must be [b, s, N] with b * s = {rows}, got {list(residual.shape)}")
+    if not (isinstance(epsilon, Real) and 0 < float(epsilon) < 1):
+        raise ValueError(f"epsilon must lie between 0 and 1, got {epsilon!r}")
+    matmul = x1.reshape(*residual.shape[:2], x1.shape[-1]), weight, bias, None, w_scale
+    return matmul_norm.body(call, *matmul, residual, gamma, epsilon, bias_per_rank=True, inplace=inplace)
+
+
+def _check_common(reduce_op: str, comm_turn: int, comm_mode: str | None) -> None:
     require("reduce_op", reduce_op, "sum")
     require("comm_turn", comm_turn, 0)
     if not isinstance(comm_mode, str | None):  # it picks an Ascend engine, so any name will do
         raise TypeError(f"comm_mode must be a string or None, got {comm_mode!r}")
 
 
-def _scaled_options(
+def _scaled_variant(
     name: str,
     x1: torch.Tensor,
     x2: torch.Tensor,
     x1_scale: torch.Tensor | None,
     x2_scale: torch.Tensor | None,
     output_dtype: torch.dtype | None,
-) -> dict[str, Any]:
+) -> tuple[torch.Tensor | None, torch.dtype | None]:
+    """The weight's scale, and the output's dtype."""
     check_tensor(name, x1, _INPUTS, ("M", "K"))
-    check_tensor("x2", x2, (x1.dtype,), (x1.shape[1], "N"))
+    _check_dense(x2, x1)
     if x1.dtype != torch.int8:
         _refuse(f"int8 {name}", x1_scale=x1_scale, x2_scale=x2_scale)
         require("output_dtype", output_dtype, None, x1.dtype)
-        return {}
+        common_device(**{name: x1}, x2=x2)
+        return None, None
     w_scale = _per_channel("x2_scale", x2_scale, (torch.float32, *_PACKED), x2.shape[1])
     if x1_scale is not None:
         check_tensor("x1_scale", x1_scale, (torch.float32,), (x1.shape[0], 1))
@@ -269,7 +335,8 @@ def _scaled_options(
         require("output_dtype", output_dtype, None, torch.float16)
         output_dtype = torch.float16
     require("output_dtype", output_dtype, None, *HALF_FLOATS)
-    return {"x_scale": x1_scale, "w_scale": _unpacked(w_scale), "out_dtype": output_dtype}
+    common_device(**{name: x1}, x2=x2, x1_scale=x1_scale, x2_scale=w_scale)
+    return _unpacked(w_scale), output_dtype
 
 
 def _variant(
@@ -281,14 +348,13 @@ def _variant(
     offset: torch.Tensor | None,
     group_size: int,
     x2_dtype: str | None,
-) -> tuple[torch.Tensor | QuantizedWeight, torch.Tensor | None, torch.dtype]:
+) -> tuple[FlatWeight, torch.Tensor | None, torch.dtype]:
     """The `[N, K]` weight, the scale of an int8 product, and the output's dtype."""
     check_tensor("x1", x1, _INPUTS)
     if x1.ndim not in (2, 3):
         raise ValueError(f"x1 must have shape [M, K] or [b, s, K], got {list(x1.shape)}")
     check_tensor("x2", x2, shape=("K", "N"))
     common_device(x1=x1, x2=x2)
-    require("x2_dtype", x2_dtype, None, hifloat8)
     if x1.dtype != torch.int8:
         _refuse("int8 x1", dequant_scale=dequant_scale)
         if x2.dtype not in FLOATS:
@@ -296,18 +362,26 @@ def _variant(
 
     antiquant = {"antiquant_scale": scale, "antiquant_offset": offset, "antiquant_group_size": group_size or None}
     _refuse("float x1 with a quantised x2", **antiquant, x2_dtype=x2_dtype)
-    check_tensor("x2", x2, (x1.dtype,), (x1.shape[-1], "N"))
+    _check_dense(x2, x1)
     if x1.dtype != torch.int8:
-        return x2.T, None, x1.dtype
+        return FlatWeight(x2.T), None, x1.dtype
     if bias is not None:
         check_tensor("bias", bias, (torch.int32,))
     w_scale = _per_channel("dequant_scale", dequant_scale, (*FLOATS, *_PACKED), x2.shape[1], or_one=True)
-    return x2.T, _unpacked(w_scale), torch.bfloat16 if w_scale.dtype == torch.bfloat16 else torch.float16
+    common_device(x1=x1, dequant_scale=w_scale)
+    return FlatWeight(x2.T), _unpacked(w_scale), torch.bfloat16 if w_scale.dtype == torch.bfloat16 else torch.float16
+
+
+def _check_dense(x2: torch.Tensor, x1: torch.Tensor) -> None:
+    check_tensor("x2", x2, (x1.dtype,), ("K", "N"))
+    if x2.shape[0] != (k := x1.shape[-1]):
+        hint = "; if it is [N, K], as nn.Linear's weight is, pass x2.T" if x2.shape[1] == k else ""
+        raise ValueError(f"x2 must have shape [{k}, N], got {list(x2.shape)}{hint}")
 
 
 def _quantized_weight(
     x2: torch.Tensor, k: int, scale: Any, offset: torch.Tensor | None, group_size: int, format: str | None
-) -> QuantizedWeight:
+) -> FlatWeight:
     check_tensor("x2", x2, (torch.int8, torch.uint8) if format else _NARROW)
     n = x2.shape[1]
     if x2.dtype == torch.int32 and x2.shape[0] == k:
@@ -320,13 +394,14 @@ def _quantized_weight(
         check_tensor("antiquant_offset", offset, (scale.dtype,), scale.shape)
         if format == hifloat8 or x2.is_floating_point():
             _refuse("an int8 or int4 x2", antiquant_offset=offset)
-    if not check_int("antiquant_group_size", group_size):
+    common_device(x2=x2, antiquant_scale=scale, antiquant_offset=offset)
+    if not group_size:
         scale = _per_channel("antiquant_scale", scale, FLOATS, n, or_one=True)
-        return QuantizedWeight(x2.T, scale, None if offset is None else offset.flatten(), format=format)
+        return FlatWeight(x2.T, scale, None if offset is None else offset.flatten(), format or "", 0, n, k)
     if group_size % 32 or group_size >= k:
         raise ValueError(f"antiquant_group_size must be a multiple of 32 below K = {k}, or 0, got {group_size}")
     check_tensor("antiquant_scale", scale, shape=(cdiv(k, group_size), n))
-    return QuantizedWeight(x2.T, scale.T, None if offset is None else offset.T, group_size=group_size, format=format)
+    return FlatWeight(x2.T, scale.T, None if offset is None else offset.T, format or "", group_size, n, k)
 
 
 def _per_channel(name: str, scale: Any, dtypes: tuple[torch.dtype, ...], n: int, or_one: bool = False) -> torch.Tensor:

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from triton.runtime.jit import JITFunction
@@ -66,7 +66,21 @@ def in_graph_capture(device: torch.device) -> bool:
 
 def launches_run() -> bool:
     """False inside `capture` or `preload`, where outputs are never written."""
-    return _diversion.get() is None
+    diversion = _diversion.get()
+    return diversion is None or (isinstance(diversion, _Postponed) and diversion.will_run)
+
+
+class _Postponed(NamedTuple):
+    launches: list
+    will_run: bool
+
+    def __call__(self, *launched: Any) -> None:
+        self.launches.append(launched)
+
+
+def postponed(launches: list) -> contextlib.AbstractContextManager[None]:
+    """Append the block's `(kernel, grid, args, options)` to `launches`, planned as if they ran now."""
+    return diverted(_Postponed(launches, launches_run()))
 
 
 @contextlib.contextmanager

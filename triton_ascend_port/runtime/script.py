@@ -67,6 +67,11 @@ def stand_in(index: int, shape: Sequence[int], strides: Sequence[int], dtype: to
     return space.as_strided(shape, strides, index * region + odd)
 
 
+def is_stand_in(tensor: Tensor) -> bool:
+    """Or a view of one."""
+    return tensor.untyped_storage().nbytes() >= _REGION
+
+
 def stand_ins(names: Sequence[str], layouts: Sequence[Layout | None]) -> list[Any]:
     """For a script's first inputs, which must be on one device."""
     placed: dict[str, Any] = {
@@ -216,7 +221,7 @@ class Script:
     def _place_tensor(self, view: Tensor) -> int:
         if not view.numel():
             return self._add(torch.empty(0, dtype=view.dtype, device="cpu"))  # a null pointer on any device
-        assert view.untyped_storage().nbytes() >= _REGION, "a script's tensors are stand-ins, or kept"
+        assert is_stand_in(view), "a script's tensors are stand-ins, or kept"
         start = int(view.storage_offset()) * view.itemsize
         whole: Any = self._sources[start // _REGION]
         target = start // _REGION, start - whole.storage_offset() * whole.itemsize, view.dtype

@@ -1,6 +1,7 @@
 """Activations to int8, in one launch."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,7 +77,7 @@ def _quantize(
 
 def as_rows(x: Tensor) -> Tensor:
     """`[..., K]` as `[M, K]`, which is a copy if its strides leave no other way."""
-    return x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def is_view_of(reshaped: Tensor | None, tensor: Tensor | None) -> bool:

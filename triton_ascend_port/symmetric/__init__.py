@@ -1,7 +1,7 @@
 """Symmetric buffers, and the only code that spells out memory ordering. `device.py` has the rules for kernels."""
 
 from .buffer import SymmetricBuffer
-from .channel import Collective, prepare, release, window_of
+from .channel import Collective, count_refusal, prepare, release, transport_of, window_of
 from .device import (
     Peers,
     healthy,
@@ -55,6 +55,7 @@ __all__ = [
     "SymmetricBuffer",
     "begin_round",
     "check",
+    "count_refusal",
     "credit",
     "credited",
     "end_round",
@@ -81,6 +82,7 @@ __all__ = [
     "signal",
     "take_ticket",
     "tickets",
+    "transport_of",
     "wait",
     "wait_all",
     "wait_credited",

@@ -72,7 +72,7 @@ class SymmetricBuffer(Watched):
         self._peers = Peers(control, table, self._host_fault.tensor, self.timeout, tl.constexpr(self.world), lanes)
         self.explain_mismatch: Callable[[SymmetricBuffer, Fault], str] | None = None
         # No peer may write before the zeros have landed.
-        meeting.together(lambda: _synchronize(self.device))
+        meeting.together(lambda: synchronize(self.device))
         self._watch()
 
     @property
@@ -126,7 +126,7 @@ class SymmetricBuffer(Watched):
         """
         if self.closed:
             return
-        _synchronize(self.device)
+        synchronize(self.device)
         self._unwatch()
         self._windows = []
         self._peers = self._peers._replace(control=None, table=None)
@@ -174,7 +174,7 @@ def refuse_graph_capture(device: torch.device) -> None:
         )
 
 
-def _synchronize(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 

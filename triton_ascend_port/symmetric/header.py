@@ -57,5 +57,16 @@ class Header:
         return f"{kind._operator}({', '.join(shown)})"
 
 
+def describe_mismatch(rank: int, its_words: Sequence[int], other: int, other_words: Sequence[int]) -> str:
+    """Each rank's words are its count of refusals, and then its header."""
+    its_call, other_call = Header.describe(its_words[1:]), Header.describe(other_words[1:])
+    detail = f"rank {rank} called {its_call} and rank {other} called {other_call}"
+    if its_words[0] != other_words[0]:
+        detail += (
+            f", after rank {rank if its_words[0] > other_words[0] else other} alone had a call refused and went on"
+        )
+    return detail
+
+
 def _digest(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(str(value).encode(), digest_size=8).digest(), "little")

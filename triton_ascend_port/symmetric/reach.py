@@ -59,8 +59,8 @@ def wanted_transport(transport: str | None) -> Transport | None:
     return None if given == "auto" else cast(Transport, given)
 
 
-def force_one_node(group: Group) -> None:
-    _forced.add(group)
+def force_one_node(group: Group, forced: bool) -> None:
+    (_forced.add if forced else _forced.discard)(group)
 
 
 def find_obstacle(meeting: Rendezvous, device: torch.device) -> str | None:
