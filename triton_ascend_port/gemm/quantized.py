@@ -3,12 +3,41 @@
 import triton
 import triton.language as tl
 
+_BIAS = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits of the mantissa
+
 
 @triton.jit
 def round_to_int8(x: tl.tensor) -> tl.tensor:
     """fp32 to the nearest int8, ties to even, saturating. NaN gives -128, so let the scale carry it."""
-    # Adding 1.5 * 2^23 leaves the rounded integer in the low bits of the mantissa.
-    return (tl.minimum(tl.maximum(x, -128.0), 127.0) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    return _biased(x).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def round_like_int8(x: tl.tensor) -> tl.tensor:
+    """`round_to_int8(x)` as fp32, with no conversion either way."""
+    return _biased(x) - _BIAS
+
+
+@triton.jit
+def _biased(x: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, -128.0), 127.0) + _BIAS
+
+
+@triton.jit
+def divide_rows(x: tl.tensor, scale: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """`x / scale[:, None]`, correctly rounded unless it is under 2^-20. `peak` bounds each row's magnitudes.
+
+    `tl.div_rn` takes 13 instructions and a branch for each element, and a slow path for each zero. A row can share its
+    reciprocal, and one correction by the exact remainder then gives the same bits, if nothing overflows or underflows.
+    """
+    ordinary = (tl.abs(scale) > 2.0**-60) & (tl.abs(scale) < 2.0**60) & (peak < 2.0**60)
+    if tl.min(ordinary.to(tl.int32)) != 0:
+        reciprocal = tl.broadcast_to(tl.div_rn(1.0, scale)[:, None], x.shape)
+        rough = x * reciprocal
+        quotient = tl.fma(tl.fma(tl.broadcast_to(-scale[:, None], x.shape), rough, x), reciprocal, rough)
+    else:
+        quotient = tl.div_rn(x, scale[:, None])
+    return quotient
 
 
 @triton.jit

@@ -80,7 +80,13 @@ class GpuArithmetic(InterpreterBuilder):
         return _rounded(values, tl.int1 if values.dtype == np.bool_ else lhs.dtype)
 
     def create_fma(self, x: TensorHandle, y: TensorHandle, z: TensorHandle) -> TensorHandle:
-        return _rounded(_values(x).astype(np.float64) * _values(y) + _values(z), z.dtype)
+        product, addend = _values(x).astype(np.float64) * _values(y), _values(z)
+        total = product + addend
+        kept = total - product
+        lost = (product - (total - kept)) + (addend - kept)
+        # An inexact sum moves to its odd neighbour, or rounding it again could take it for a tie.
+        moves = (np.abs(lost) > 0) & (total.view(np.int64) & 1 == 0)
+        return _rounded(np.where(moves, np.nextafter(total, np.copysign(np.inf, lost)), total), z.dtype)
 
     def create_dot(self, a: TensorHandle, b: TensorHandle, acc: TensorHandle, *precision: Any) -> TensorHandle:
         # float64 has a BLAS routine, sums int8 products exactly, and hides the order that BLAS's threads add in.

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents
 
-from ..gemm.quantized import peak_magnitude, round_to_int8
+from ..gemm.quantized import divide_rows, peak_magnitude, round_to_int8
 from ..runtime import Card, cdiv, describe, next_power_of_2, round_up
 from ..runtime.checks import FLOATS, check_dtype, check_tensor, common_device
 from ..runtime.operators import register
@@ -184,7 +184,7 @@ def quantize_kernel(
         at = start + column
         if not HELD:
             values = _load(rows, column_stride, smooth, smooth_stride, live, at, k)
-        steps = tl.div_rn(values, scale[:, None])
+        steps = divide_rows(values, scale, peak)
         if zero_point is not None:
             steps += tl.load(zero_point).to(tl.float32)
         targets = quantized + row[:, None] * pitch + at[None, :]
