@@ -21,14 +21,14 @@ def interleaved(seed: int, *, resident: int = 8, delay: float = 0.0) -> contextl
     At most `resident` programs are under way at once, as on a GPU whose SMs are full, and they start in any order.
     One store or atomic in ten first sleeps for up to `delay` seconds, which staggers this rank against its peers.
     """
-    return executed_by(_Interleaver(random.Random(seed), resident, delay))
+    return executed_by(Interleaver(random.Random(seed), resident, delay))
 
 
 class _Abandoned(BaseException):
     """Unwinds a program whose launch has failed."""
 
 
-class _Interleaver(Executor):
+class Interleaver(Executor):
     def __init__(self, rng: random.Random, resident: int, delay: float) -> None:
         self._rng, self._resident, self._delay = rng, resident, delay
         self._speeds: dict[threading.Semaphore, float] = {}  # of the workers, by the semaphore that wakes each
