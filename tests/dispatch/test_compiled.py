@@ -110,10 +110,10 @@ def test_every_size_may_be_one():
     assert [ptx.unfenced_releases(launch.binary.ptx) for launch in launches] == [[]] * 6
 
 
-def test_the_npu_loop():
+def npu_loop(arch):
     inbox, returns, hidden = [3, 2, 64, 9, 7296], [2, 64, 9, 7168], 7168
     sizes = 3, 2, 64, 9, 256, 7296, 2 * hidden
-    with capture(90) as launches:
+    with capture(arch) as launches:
         groups = LocalRank(0, 5), LocalRank(4, 5)
         holders = []
         for mode, (role, group) in enumerate(zip(("ffn", "attention"), reversed(groups), strict=True)):
@@ -138,7 +138,11 @@ def test_the_npu_loop():
         npu.npu_attention_worker_combine(attention, floats(64, 8), ints(1), hidden, token_dtype=1)
     for group in groups:
         npu.close_window(group)
-    for binary in (launch.binary for launch in launches):
+    return [launch.binary for launch in launches]
+
+
+def test_the_npu_loop():
+    for binary in npu_loop(90):
         assert ptx.unfenced_releases(binary.ptx) == []
         assert binary.spill_bytes == 0, binary.name
         moves_rows = binary.name not in ("_fill_kernel", "_claim_kernel", "_sort_kernel", "_await_kernel")
