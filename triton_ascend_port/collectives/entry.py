@@ -32,6 +32,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..runtime import describe, launches_run
 from ..runtime.operators import register, watched
 from ..symmetric import Collective, Group, count_refusal, resolve_group
+from ..symmetric.group import name_of
 from .replay import rehearse
 
 _SEEN_ONCE, _UNREPEATABLE = "seen once", "unrepeatable"
@@ -47,7 +48,7 @@ class Refusable:
         pass
 
     def __exit__(self, kind: type | None, *_: object) -> None:
-        if kind is not None and isinstance(self._group, Group | str | None):
+        if kind is not None and (isinstance(self._group, str | None) or hasattr(self._group, "group_name")):
             _refuse(_name_of(self._group))
 
 
@@ -128,16 +129,15 @@ def entry(name: str, group_name: str = "group") -> Callable[[Callable[..., Any]]
                 if inplace and not results[0].is_inference():
                     torch.autograd.graph.increment_version(results[0])
                 return results
-            if not isinstance(group, Group | str | None):
-                resolve_group(group, group_name)
-            world = _size_of(_name_of(group), group_name)
+            group = _name_of(group, group_name)
+            world = _size_of(group, group_name)
             with Refusable(group):  # the dispatcher would refuse these without counting, and less clearly
                 _check_type("timeout", timeout, (float, Real, type(None)))
                 for each in zip(names, args, accepted, strict=True):
                     _check_type(*each)
                 if inplace:
                     check_writable(args[residual_at])
-            results = registered(_name_of(group), world, timeout, *args)
+            results = registered(group, world, timeout, *args)
             return (args[residual_at].copy_(results[0]), *results[1:]) if inplace else results
 
         call.body = body  # type: ignore[attr-defined]
@@ -197,8 +197,8 @@ def _check_type(name: str, value: object, kinds: tuple[type, ...]) -> None:
         )
 
 
-def _name_of(group: Group | str | None) -> str | None:
-    return group if group is None or isinstance(group, str) else group.group_name
+def _name_of(group: Group | str | None, name: str = "group") -> str | None:
+    return None if group is None else name_of(group, name)
 
 
 def _size_of(group: str | None, name: str) -> int:

@@ -76,9 +76,12 @@ def resolve_group(group: Group | str | None, name: str = "group") -> Group:
     raise TypeError(f"{name} must be a torch.distributed.ProcessGroup or its group_name, got {type(group).__name__}")
 
 
-def name_of(group: Group | str | None) -> str:
+def name_of(group: Group | str | None, name: str = "group") -> str:
     """What a torch operator takes in place of a group. The compiler can trace this."""
-    return group if isinstance(group, str) else resolve_group(group).group_name
+    if isinstance(group, str):
+        return group
+    # In a trace a process group is no instance of its class.
+    return getattr(group, "group_name", None) or resolve_group(group, name).group_name
 
 
 def resolve_timeout(timeout: float | None) -> float:

@@ -36,6 +36,8 @@ class Relay(Watched):
             2, SLOT_WORDS.value, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"
         )
         self._slot_bytes = _bytes(self._slots), _bytes(self._control[REFUSALS.value :])
+        # gloo aborts the process over sizes that differ. It waits for the GPU anyway, so the host may wait here first.
+        self._waits = device.type == "cuda" and "nccl" not in dist.get_backend(group)  # type: ignore[arg-type]
         self.fault = self._control[FAULT.value :][:1]
         synchronize(device)  # so that the zeros have landed, whichever stream comes next
         self._watch()
@@ -45,12 +47,14 @@ class Relay(Watched):
         return self._control
 
     def handshake(self, header: tuple[int, ...], group: Group) -> None:
-        """Compare headers with all ranks. On the CPU a difference is raised here, before gloo can abort over it."""
+        """Compare headers with all ranks. Under gloo a difference is raised here, before any data moves."""
         launch(_announce_kernel, (1,), self.device, self._control, header, num_warps=1)
         if launches_run():
             _all_gather(*self._slot_bytes, group=group)
         arguments = self._control, self._slots, self._evidence, self._host_fault.tensor, self.world
         launch(_compare_kernel, (1,), self.device, *arguments, next_power_of_2(self.world), num_warps=1)
+        if self._waits and launches_run():
+            torch.cuda.current_stream(self.device).synchronize()
         self.check()
 
     def all_gather(self, out: torch.Tensor, mine: torch.Tensor, group: Group) -> None:
