@@ -1,7 +1,7 @@
 """torch_npu's attention operators. `attention_call.py` translates the arguments; `docs/attention_npu.md` lists them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,10 +9,9 @@ from torch import Tensor
 
 from ..attention import append_kv, merge_attention
 from ..runtime.checks import check_int, check_tensor
-from .attention_call import Call
 from .attention_layouts import paged
 from .attention_names import V2_NAMES, in_ascend_terms
-from .attention_registered import Version
+from .attention_registered import attention_operator, workspace_query
 
 __all__ = [
     "_npu_fused_infer_attention_score_get_max_workspace",
@@ -26,7 +25,8 @@ __all__ = [
 Integers = Any  # a list, a NumPy array or a tensor; only a tensor on the device can be captured in a graph
 
 
-def npu_fused_infer_attention_score(
+@attention_operator({})
+def npu_fused_infer_attention_score(  # type: ignore[empty-body]
     query: Tensor,
     key: Tensor | Sequence[Tensor],
     value: Tensor | Sequence[Tensor],
@@ -75,10 +75,10 @@ def npu_fused_infer_attention_score(
     layout after any underscore, and the fp32 lse: `[B, N, S, 1]`, `[T, N, 1]` when packed, or `[0]` without the flag.
     `.out(..., out=[attention_out, softmax_lse])` writes to the caller's tensors.
     """
-    return _FIRST.attend(locals())
 
 
-def npu_fused_infer_attention_score_v2(
+@attention_operator(V2_NAMES)
+def npu_fused_infer_attention_score_v2(  # type: ignore[empty-body]
     query: Tensor,
     key: Tensor | Sequence[Tensor],
     value: Tensor | Sequence[Tensor],
@@ -127,40 +127,10 @@ def npu_fused_infer_attention_score_v2(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`npu_fused_infer_attention_score` under other names, with `learnable_sink` `[N]` and int8 or fp8 queries."""
-    return _SECOND.attend(locals())
 
 
-def _add_variants(function: Any, names: dict[str, str]) -> tuple[Version, Callable[..., Tensor]]:
-    """Give `function` its `.out`, and return its operators and its workspace query."""
-    version, defaults, title = Version(function, names), function.__kwdefaults__, function.__name__
-
-    def bind(query: Any, key: Any, value: Any, options: dict[str, Any]) -> dict[str, Any]:
-        arguments = {"query": query, "key": key, "value": value, **defaults, **options}
-        if len(arguments) > 3 + len(defaults):
-            raise TypeError(f"{title}() got an unexpected keyword argument {list(arguments)[-1]!r}")
-        return arguments
-
-    def out(
-        query: Any, key: Any, value: Any, *, out: Sequence[Tensor], workspace: Tensor | None = None, **options: Any
-    ) -> tuple[Tensor, Tensor]:
-        """Fill and return `out=[attention_out, softmax_lse]`. Without the lse flag the second is left alone."""
-        if not isinstance(out, list | tuple) or len(out) != 2:
-            raise TypeError(f"out must be [attention_out, softmax_lse], got {type(out).__name__}")
-        return version.attend(bind(query, key, value, options), *out)
-
-    def get_max_workspace(query: Tensor, key: Any, value: Any, **options: Any) -> Tensor:
-        """A token 1-D tensor in `query`'s dtype. Scratch memory comes from torch's allocator, which graphs capture."""
-        Call(bind(query, key, value, options), names)
-        return query.new_empty(1)
-
-    function.out = out
-    return version, get_max_workspace
-
-
-_FIRST, _npu_fused_infer_attention_score_get_max_workspace = _add_variants(npu_fused_infer_attention_score, {})
-_SECOND, _npu_fused_infer_attention_score_v2_get_max_workspace = _add_variants(
-    npu_fused_infer_attention_score_v2, V2_NAMES
-)
+_npu_fused_infer_attention_score_get_max_workspace = workspace_query(npu_fused_infer_attention_score, {})
+_npu_fused_infer_attention_score_v2_get_max_workspace = workspace_query(npu_fused_infer_attention_score_v2, V2_NAMES)
 
 
 def npu_scatter_pa_kv_cache(

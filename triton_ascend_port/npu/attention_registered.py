@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.operators import register, watched, with_parameters
+from ..runtime.operators import Function, register, watched, with_parameters
 from .attention_call import Call, check_stated_dtypes
 from .attention_memo import attend
 
@@ -22,9 +22,57 @@ _INTEGERS = (  # a tensor, or else the operator's `<name>_list`
 )
 
 
-class Version:
-    """`function` gives the signature, and `names` what it calls the first version's arguments."""
+def attention_operator(names: dict[str, str]) -> Callable[[Function], Function]:
+    """Make a declared signature the attention that it describes, with its `.out`.
 
+    `names` says what it calls the first version's arguments. It has no body, as torch 2.11 cannot trace `locals()`.
+    """
+
+    def decorate(declared: Any) -> Any:
+        version, bind = _Version(declared, names), _binder(declared)
+
+        def out(
+            query: Any, key: Any, value: Any, *, out: Sequence[Tensor], workspace: Tensor | None = None, **options: Any
+        ) -> tuple[Tensor, Tensor]:
+            """Fill and return `out=[attention_out, softmax_lse]`. Without the lse flag the second is left alone."""
+            if not isinstance(out, list | tuple) or len(out) != 2:
+                raise TypeError(f"out must be [attention_out, softmax_lse], got {type(out).__name__}")
+            return version.attend(bind(query, key, value, options), *out)
+
+        @functools.wraps(declared)
+        def attention(query: Any, key: Any, value: Any, **options: Any) -> tuple[Tensor, Tensor]:
+            return version.attend(bind(query, key, value, options))
+
+        attention.out = out  # type: ignore[attr-defined]
+        return attention
+
+    return decorate
+
+
+def workspace_query(attention: Any, names: dict[str, str]) -> Callable[..., Tensor]:
+    bind = _binder(attention.__wrapped__)
+
+    def get_max_workspace(query: Tensor, key: Any, value: Any, **options: Any) -> Tensor:
+        """Takes the operator's arguments, and returns a token `[1]` in `query`'s dtype: scratch comes from torch."""
+        Call(bind(query, key, value, options), names)
+        return query.new_empty(1)
+
+    return get_max_workspace
+
+
+def _binder(declared: Any) -> Callable[[Any, Any, Any, dict[str, Any]], dict[str, Any]]:
+    defaults, title = declared.__kwdefaults__, declared.__name__
+
+    def bind(query: Any, key: Any, value: Any, options: dict[str, Any]) -> dict[str, Any]:
+        arguments = {"query": query, "key": key, "value": value, **defaults, **options}
+        if len(arguments) > 3 + len(defaults):
+            raise TypeError(f"{title}() got an unexpected keyword argument {list(arguments)[-1]!r}")
+        return arguments
+
+    return bind
+
+
+class _Version:
     def __init__(self, function: Any, names: dict[str, str]) -> None:
         self._names = names
         types = {name: kind for name, kind in function.__annotations__.items() if name != "return" and kind is not Any}
