@@ -1,7 +1,10 @@
 """Tiny random checkpoints, one for each feature of the family."""
 
+from pathlib import Path
+
 import torch
 
+SPARSE = Path(__file__).parents[1] / "data" / "sparse" / "checkpoints"
 SIZES = {
     "vocab_size": 128,
     "hidden_size": 32,

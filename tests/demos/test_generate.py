@@ -4,7 +4,6 @@ import contextlib
 import io
 import json
 import re
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,6 +11,7 @@ import torch
 
 import triton_ascend_port as tap
 from tests.demos import models
+from tests.demos.graphs import counted_replays
 from tests.support.ranks import run_ranks
 from triton_ascend_port.demos import checkpoints, sparsify
 from triton_ascend_port.demos.checking import Run
@@ -22,7 +22,6 @@ from triton_ascend_port.demos.generate.streaming import Printer
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.end_to_end
 
-SPARSE = Path(__file__).parents[1] / "data" / "sparse" / "checkpoints"
 BATCH = ["--prompt", "Fifteen letters", "--prompt", "b", "--tokens", "3"]  # the first crosses a page while decoding
 SYSTEM = ["--system", "More than one page"]
 
@@ -92,7 +91,7 @@ def test_an_8_bit_cache_is_near(kind, most, tmp_path, device):
 
 @pytest.mark.parametrize("name", ["bitmask", "static"])
 def test_a_sparse_checkpoint_is_near_its_own_weights(name, device):
-    passed, printed = run(device, SPARSE / name)
+    passed, printed = run(device, models.SPARSE / name)
     assert passed
     assert max(distances(printed)) < 0.02
 
@@ -108,20 +107,42 @@ def test_sparsify_saves_what_generate_runs(tmp_path, device):
             sparsify.main(argv)
 
 
-def run_each(rank, world, device, cases):
-    return [run(device, *argv) for argv in cases]
+def run_with_graphs(rank, world, device, cases):
+    results = []
+    for argv in cases:
+        with counted_replays(device) as replays:
+            results.append(run(device, *argv, "--tokens=4"))
+            assert replays() >= 2
+    return results
 
 
 @pytest.mark.ranks
 def test_split_over_three_ranks(tmp_path, device):
     """Two KV heads and 72 channels, which three ranks cannot share equally."""
-    biased = models.save(tmp_path, "biased")
-    exact = [[biased], [biased, "--ffn-ranks", 1, *SYSTEM], [biased, "--ffn-ranks", 2]]
-    results = run_ranks(run_each, 3, device, [*exact, [SPARSE / "bitmask", "--cache", "int8"]])
+    biased = models.save(tmp_path, "biased", num_hidden_layers=1)
+    exact = [[biased], [biased, "--ffn-ranks=1", *SYSTEM], [biased, "--ffn-ranks=2"]]
+    results = run_ranks(run_with_graphs, 3, device, [*exact, [models.SPARSE / "bitmask", "--cache=int8"]])
     assert all(passed for each in results for passed, _ in each), results[0]
     assert [printed.count("  ok") for _, printed in results[0]] == [2, 2, 2, 0]
     assert max(distances(results[0][-1][1])) < 0.02
     assert not any(printed for each in results[1:] for _, printed in each)
+
+
+@pytest.mark.long
+@pytest.mark.ranks
+@pytest.mark.parametrize("options", [["--ranks=2"], ["--ranks=4", "--ffn-ranks=2"]])
+def test_it_starts_its_own_ranks(options, tmp_path, capfd):
+    assert cli.main([models.save(tmp_path, "biased"), *BATCH, *options]) == 0
+    assert capfd.readouterr().out.count("  ok") == 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "options", [[], ["--system=Be brief.", "--cache=int8"], ["--ranks=3"], ["--ffn-ranks=1"]], ids=" ".join
+)
+def test_the_real_model(options, capfd):
+    assert cli.main(["--tokens=6", *options]) == 0
+    assert "Paris" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (32, 8), (14, 2), (4, 4), (6, 1)])

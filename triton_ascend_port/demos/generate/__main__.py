@@ -31,7 +31,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     checkpoints.add_model_argument(parser)
     option("--prompt", action="append", dest="prompts", metavar="TEXT", help="repeat it for a batch (three questions)")
     option("--system", metavar="TEXT", help="a system prompt, which is stored and read once for the whole batch")
-    option("--tokens", type=int, metavar="N", help="the most to generate for each prompt (8 on the CPU, 64 on a GPU)")
+    option("--tokens", type=int, metavar="N", help="the most for each prompt (64; on the CPU 8, or 6 with ranks)")
     option("--dtype", choices=["fp16", "bf16"], default="fp16", help="of weights and activations (fp16)")
     option("--cache", choices=["int8", "fp8"], help="keep keys and values in 8 bits")
     option("--ranks", type=int, metavar="N", help="start N ranks, as torchrun would")
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace, device: torch.device) -> bool:
     theirs = checkpoints.load_model(args.model, DTYPES[args.dtype])
     model, stops = Llama(theirs), checkpoints.stop_tokens(theirs)
     del theirs  # so that splitting frees the whole weights
-    steps = args.tokens or (64 if device.type == "cuda" else 8)
+    steps = args.tokens or (64 if device.type == "cuda" else 8 if world == 1 else 6)
     shared = 0 if args.system is None else common_start(prompts)
     request = Request(prompts, steps, stops, DTYPES[args.cache or args.dtype], shared)
 

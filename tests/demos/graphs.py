@@ -1,0 +1,71 @@
+"""CUDA graphs for the CPU, so that the code that captures and replays one runs without a GPU."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from triton_ascend_port.demos.generate import loop
+from triton_ascend_port.runtime import launcher
+
+HOST_TRAFFIC = {"item", "tolist", "numpy", "cpu", "nonzero", "tensor", "__bool__", "__int__", "__float__", "__index__"}
+
+
+class Graph(TorchFunctionMode):
+    """A capture freezes torch calls and launches with their very tensors, and changes no tensor that exists.
+
+    A replay runs none of the Python around them, and writes each result where the capture put it.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.nodes = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, kwargs = function.__name__, kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if any(tensor.is_meta for tensor in tensors):  # planning
+            return function(*args, **kwargs)
+        masked = name == "__getitem__" and any(tensor.dtype == torch.bool for tensor in tensors)
+        assert name not in HOST_TRAFFIC, f"a captured step calls {name}"
+        assert not masked, "a captured step indexes by a mask"
+        if name in ("__iadd__", "__setitem__") or (name.endswith("_") and not name.endswith("__")):
+            self.nodes.append((function, args, kwargs, ()))
+            return args[0]
+        result = function(*args, **kwargs)
+        new = isinstance(result, torch.Tensor) and not result.is_meta and _memory(result) not in map(_memory, tensors)
+        if new:
+            self.nodes.append((function, args, kwargs, (result,)))
+        return result
+
+    @contextlib.contextmanager
+    def capturing(self, **_):
+        interpret = launcher.interpret
+        with self, mock.patch.object(launcher, "interpret", lambda *args: self.nodes.append((interpret, args, {}, ()))):
+            yield
+
+    def replay(self):
+        for function, args, kwargs, results in self.nodes:
+            value = function(*args, **kwargs)
+            for result in results:
+                result.copy_(value)
+
+
+def _memory(tensor):
+    return tensor.untyped_storage().data_ptr()
+
+
+@contextlib.contextmanager
+def counted_replays(device):
+    """Make `Graphed` take a GPU's path on any device. Yields a function that counts the replays so far."""
+    with contextlib.ExitStack() as stack:
+        if device.type != "cuda":
+            start, gpu = loop.Graphed.__init__, torch.device("cuda")
+            streams = {"Stream": mock.Mock(), "current_stream": mock.Mock(), "stream": contextlib.nullcontext}
+            stack.enter_context(mock.patch.multiple(torch.cuda, CUDAGraph=Graph, graph=Graph.capturing, **streams))
+            stack.enter_context(mock.patch.object(loop.Graphed, "__init__", lambda *args: start(*args[:2], gpu)))
+        graph = torch.cuda.CUDAGraph
+        replay = stack.enter_context(mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay))
+        yield lambda: replay.call_count
