@@ -66,6 +66,11 @@ def counted_replays(device):
             streams = {"Stream": mock.Mock(), "current_stream": mock.Mock(), "stream": contextlib.nullcontext}
             stack.enter_context(mock.patch.multiple(torch.cuda, CUDAGraph=Graph, graph=Graph.capturing, **streams))
             stack.enter_context(mock.patch.object(loop.Graphed, "__init__", lambda *args: start(*args[:2], gpu)))
-        graph = torch.cuda.CUDAGraph
-        replay = stack.enter_context(mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay))
-        yield lambda: replay.call_count
+        replay, count = torch.cuda.CUDAGraph.replay, mock.Mock()
+
+        def counted(graph):
+            count()  # without the graph, which the collector could then destroy during a later capture
+            replay(graph)
+
+        stack.enter_context(mock.patch.object(torch.cuda.CUDAGraph, "replay", counted))
+        yield lambda: count.call_count

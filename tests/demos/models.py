@@ -15,6 +15,16 @@ SIZES = {
     "num_key_value_heads": 2,
     "eos_token_id": None,
 }
+SMOLLM2_135M = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "head_dim": 64,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100_000.0},
+}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 100.0,

@@ -22,7 +22,7 @@ from .window import Window
 
 
 class Sorted(NamedTuple):
-    """The results, of which a script's run returns those that are not None. Rows from `offsets[-1]` on are undefined."""
+    """The results. A script's run returns those that are not None. Rows from `offsets[-1]` on are undefined."""
 
     rows: tl.tensor  # [max_rows, hidden]
     offsets: tl.tensor  # int32 [experts + 1]
