@@ -102,7 +102,8 @@ def _script(
     _check(*inputs)
     check_dtype("out_dtype", out_dtype := _result_dtype(x, out_dtype), FLOATS)
     (rows, k), (groups, n) = x.shape, weight.shape[-3:-1]
-    plan = plan_groups(card, typical_rows or _bucket(cdiv(rows, max(groups, 1))), groups, n, k, x.itemsize)
+    # The groups fill the card together, as one wide weight would.
+    plan = plan_tiles(card, typical_rows or _bucket(cdiv(rows, max(groups, 1))), n * groups, k, x.itemsize)
     most_tiles = min(rows // plan.block_m + groups, rows) * cdiv(n, plan.block_n)
     script = Script(inputs)
     script.launch(
@@ -115,10 +116,6 @@ def _script(
         num_warps=plan.warps, num_stages=plan.stages,
     )  # fmt: skip
     return script
-
-
-def plan_groups(card, rows, groups, n, k, itemsize):
-    return plan_tiles(card, rows, n * groups, k, itemsize)
 
 
 def _check(

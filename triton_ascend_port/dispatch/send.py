@@ -14,23 +14,19 @@ import triton
 import triton.language as tl
 
 from ..gemm.quantized import peak_magnitude, round_to_int8
-from ..runtime import launch, message_code, next_power_of_2, report, status_word
+from ..runtime import message_code, next_power_of_2, report, status_word
 from ..runtime.script import Script
-from ..symmetric import Peers, healthy, leave, local_ptr, my_rank, peer_ptr, signal, wait_all
-from ..symmetric.device import fault_flag, notes_of, set_bits
-from .layout import CLOSED, EMPTY, EXPERT_BITS, INACTIVE, RETURNED, UNROUTABLE, InboxLayout, scale_bytes
+from ..symmetric import Peers, leave, local_ptr, my_rank, peer_ptr, signal, wait_all
+from ..symmetric.device import fault_flag, notes_of
+from .layout import EMPTY, EXPERT_BITS, INACTIVE, RETURNED, UNROUTABLE, InboxLayout, scale_bytes
 from .records import forestall_fill
+from .routing import Strided, by_layer, count_layers, route_token
 from .rows import lane_of, plan_rows, scalar, within
 from .window import Window
 
 _BAD_WORKER = message_code("nothing was sent: the session id is {value}, and there are {index} attention workers")
 _BAD_MICRO_BATCH = message_code("nothing was sent: the micro-batch id is {value}, and there are {index} micro-batches")
 _BAD_LAYER = message_code("layer {value} is negative, or past the end of the rank table or the smoothing scales")
-_BAD_EXPERT = message_code("token {index} has the expert id {value}, which is out of range; its output is NaN")
-_BAD_TABLE = message_code(
-    "token {index} is routed to expert {value}, whose row of the rank table has a replica count, an FFN rank or a "
-    "local expert that is out of range; its output is NaN"
-)
 _A_FREE_INBOX = message_code("the receipt of its last message")
 
 
@@ -49,22 +45,11 @@ class Sender(NamedTuple):
         return cls(*(window.zeros(micro_batches, *shape) for shape in shapes))
 
 
-class Strided(NamedTuple):
-    start: tl.tensor
-    strides: tuple
-
-
 class SendOptions(NamedTuple):
     experts: int  # routed ones; the shared ones follow them in the rank table
     int8: bool
     synchronous: bool  # signal every FFN rank, or only those that were sent a row
     upstream: bool  # a row for each slot, and a message that spans the capacity
-
-
-def count_layers(table: torch.Tensor, smoothing: torch.Tensor | None) -> int:
-    """Each has a leading axis of layers, or serves them all."""
-    layers = table.shape[0] if table.ndim == 3 else 2**31 - 1
-    return min(layers, smoothing.shape[0]) if smoothing is not None and smoothing.ndim == 3 else layers
 
 
 def send_tokens(
@@ -96,12 +81,12 @@ def send_tokens(
         script.keep(sender),
         script.keep(status_word(device)),
         script.keep(ffn_ranks),
-        _by_layer(table),
+        by_layer(table),
         Strided(x, x.stride()),
         Strided(expert_ids, expert_ids.stride()),
         active,
         1 if active is None else active.stride(0),
-        None if smoothing is None else _by_layer(smoothing),
+        None if smoothing is None else by_layer(smoothing),
         worker,
         micro_batch,
         layer,
@@ -120,20 +105,11 @@ def send_tokens(
     )
 
 
-def announce_closing(window: Window, layout: InboxLayout, ffn_ranks: torch.Tensor, worker: int) -> None:
-    peers, lanes = window.buffer.peers(), next_power_of_2(layout.micro_batches)
-    launch(_close_kernel, (len(ffn_ranks),), window.device, peers, ffn_ranks, worker, layout, lanes, num_warps=1)
-
-
 class _Sizes(NamedTuple):
     hidden: int
     top_k: int
     ffn_ranks: int
     replicas: int  # the most that a row of the rank table has room for
-
-
-def _by_layer(tensor: torch.Tensor) -> Strided:
-    return Strided(tensor, tensor.stride() if tensor.ndim == 3 else (0, *tensor.stride()))
 
 
 _PER_CALL = ["given_worker", "given_micro_batch", "given_layer", "layers", "tokens", "span", "splits"]
@@ -197,9 +173,10 @@ def _send_kernel(
         row = tl.load(x.start + token * x.strides[0] + columns * x.strides[1], live & (columns < SIZES.hidden), 0.0)
         wanted = live & (slot < INBOX.slots)
         leads = item % splits == 0
-        expert, rank, local, routed = _route(
-            status, leads, table, expert_ids, token, worker, layer, wanted & known_layer, ranks, is_ffn, OPTIONS, SIZES
-        )
+        expert, rank, local, routed = route_token(
+            status, leads, table, expert_ids, token, worker, layer, wanted & known_layer, ranks, is_ffn,
+            OPTIONS.experts, SIZES.top_k, SIZES.replicas,
+        )  # fmt: skip
         if item == program:  # only now, so that the loads above overlap this trip across the link
             watched = tl.where(is_ffn, records, fault_flag(peers))
             ok = wait_all(peers, watched, 0, doubtful | (lane == SIZES.ffn_ranks), ranks, _A_FREE_INBOX)
@@ -249,42 +226,6 @@ def _send_kernel(
 
 
 @triton.jit
-def _route(
-    status: tl.tensor,
-    reports: tl.tensor,
-    table: Strided,
-    expert_ids: Strided,
-    token: tl.tensor,
-    worker: tl.tensor,
-    layer: tl.tensor,
-    wanted: tl.tensor,
-    ranks: tl.tensor,
-    is_ffn: tl.tensor,
-    OPTIONS: tl.constexpr,
-    SIZES: tl.constexpr,
-) -> tl.tuple:
-    """For each of a token's slots: its expert, its rank (or -1), its local expert, and whether it can be sent."""
-    slot = tl.arange(0, wanted.shape[0]).to(tl.int64)
-    chosen = slot < SIZES.top_k
-    given = tl.load(expert_ids.start + token * expert_ids.strides[0] + slot * expert_ids.strides[1], wanted & chosen, 0)
-    known = wanted & (within(given, OPTIONS.experts) | ~chosen)
-    expert = tl.where(chosen, given.to(tl.int64), OPTIONS.experts + slot - SIZES.top_k)
-
-    entry = table.start + layer.to(tl.int64) * table.strides[0] + expert * table.strides[1]
-    replicas = tl.load(entry, known, 1)
-    placed = known & within(replicas - 1, SIZES.replicas)
-    if SIZES.replicas > 1:
-        entry += (2 * (worker % tl.where(placed, replicas, 1))).to(tl.int64) * table.strides[2]
-    rank, local = tl.load(entry + table.strides[2], known, 0), tl.load(entry + 2 * table.strides[2], known, 0)
-    listed = tl.max(((rank[:, None] == ranks[None, :]) & is_ffn[None, :]).to(tl.int32), 1) != 0
-    routed = placed & listed & (local >> EXPERT_BITS == 0)
-
-    report(status, _BAD_EXPERT, token, given, reports & wanted & ~known)
-    report(status, _BAD_TABLE, token, expert, reports & known & ~routed)
-    return expert, tl.where(routed, rank, -1), local, routed
-
-
-@triton.jit
 def _write_rows(
     peers: Peers,
     row: tl.tensor,
@@ -328,13 +269,3 @@ def _quantize(row: tl.tensor) -> tl.tuple:
     gain = tl.div_rn(tl.full((), 127.0, tl.float32), peak_magnitude(row, 0))
     scale = tl.div_rn(tl.full((), 1.0, tl.float32), gain).to(tl.int32, bitcast=True)
     return round_to_int8(row * tl.where(gain == float("inf"), 0.0, gain)), (scale >> 8 * tl.arange(0, 4)).to(tl.int8)
-
-
-@triton.jit(do_not_specialize=["worker"])
-def _close_kernel(
-    peers: Peers, ffn_ranks: tl.tensor, worker: tl.tensor, INBOX: tl.constexpr, LANES: tl.constexpr
-) -> None:
-    micro_batch = tl.arange(0, LANES)
-    info = peer_ptr(peers, tl.load(ffn_ranks + tl.program_id(0)), tl.int32)
-    ready = info + (worker * INBOX.micro_batches + micro_batch) * INBOX.record
-    set_bits(ready, CLOSED, (micro_batch < INBOX.micro_batches) & healthy(peers))

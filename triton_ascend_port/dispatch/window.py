@@ -59,7 +59,8 @@ class Window:
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("the first call on a window sets it up: make that call before capturing a graph")
         with torch.inference_mode(False):
-            return torch.as_tensor(contents, dtype=dtype, device="cpu").to(self.device, copy=True)
+            source = torch.as_tensor(contents, dtype=dtype, device="cpu")
+            return torch.empty(source.shape, dtype=dtype, device=self.device).copy_(source)
 
     def zeros(self, *shape: int) -> torch.Tensor:
         return self.tensor(torch.zeros(shape, device="cpu"))

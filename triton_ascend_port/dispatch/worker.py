@@ -10,9 +10,11 @@ from ..runtime.checks import FLOATS, INDICES, check_int, check_tensor
 from ..runtime.operators import register
 from ..runtime.script import Script
 from ..symmetric import CommunicationError
+from .closing import announce_closing
 from .combine import combine_rows
 from .names import give_name, named
-from .send import Sender, SendOptions, announce_closing, count_layers, send_tokens
+from .routing import count_layers
+from .send import Sender, SendOptions, send_tokens
 from .terms import Terms
 from .turns import MicroBatchTurns
 from .window import Window
