@@ -109,16 +109,12 @@ def token_reply(exchange: str, y: Tensor, offsets: Tensor, origins: Tensor) -> N
     window, tensors = server.window, (y, offsets, origins)
     script = window.script(_write_reply, ("y", "batch.offsets", "batch.origins"), tensors, exchange)
     try:
-        server.owed.remove(batch := origins.untyped_storage())  # of two threads, one succeeds
+        server.owed.remove(origins.untyped_storage())  # of two threads, one succeeds
     except KeyError:
         raise RuntimeError(
             "batch has been replied to already, came from another exchange, or has a copy of receive's origins"
         ) from None
-    try:
-        script.run(tensors, window.device)
-    except BaseException:
-        server.owed.add(batch)
-        raise
+    script.run(tensors, window.device)
     window.buffer.check()
     raise_reported(window.device, deferred=True)
 

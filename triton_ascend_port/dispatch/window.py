@@ -50,7 +50,7 @@ class Window:
             if layout is not None and layout[3] != self.device:
                 raise ValueError(f"{name} is on {layout[3]}, but the window is on {self.device}: move {name} there")
         inputs = stand_ins(names, layouts) if any(layouts) else list(layouts)
-        script = Script(inputs, numbers)
+        script = _WindowScript(self.buffer, inputs, numbers)
         write(script, *inputs, *options)
         return self._scripts.keep(key, script) if _immutable(options) else script
 
@@ -74,6 +74,21 @@ class Window:
         self._scripts.clear()  # they would keep the buffer mapped
         if self._owned:
             self.buffer.close()
+
+
+class _WindowScript(Script):
+    """An exception among the launches leaves flags and counters half way, so it faults the window."""
+
+    def __init__(self, buffer: SymmetricBuffer, inputs: Sequence[torch.Tensor | None], numbers: int) -> None:
+        super().__init__(inputs, numbers)
+        self._buffer = buffer
+
+    def _launch_all(self, inputs: Sequence[Any], device: torch.device, numbers: Sequence[int]) -> None:
+        try:
+            super()._launch_all(inputs, device, numbers)
+        except BaseException:
+            self._buffer.abandon()
+            raise
 
 
 def _immutable(option: Any) -> bool:

@@ -148,11 +148,15 @@ class Script:
         if self._scratch:
             made = [torch.empty(*shape, dtype=dtype, device=device) for shape, dtype in self._scratch]
             inputs = [*inputs, *made]
+        self._launch_all(inputs, device, numbers)
+        return made
+
+    def _launch_all(self, inputs: Sequence[Any], device: torch.device, numbers: Sequence[int]) -> None:
         if (queue := open_queue(device)) is None:
             values = self._with_tensors(inputs, numbers)
             for kernel, axes, grid, place, options in self._launches:
                 launch(kernel, values[grid][:axes], device, *values[place], **options)
-            return made
+            return
 
         values, alignments = self._constant_addresses.copy(), 0
         for place, source, offset, _ in self._pointers:
@@ -167,7 +171,7 @@ class Script:
                 (run_and_keep(kernel, values[grid], values[place], options), grid, place)
                 for kernel, _, grid, place, options in self._launches
             ]
-            return made
+            return
         for place, descriptor, base, shape in self._descriptors:
             values[place] = filled = object.__new__(type(descriptor))
             filled.__dict__.update(descriptor.__dict__, base=_Address(values[base]), shape=list(shape(values)))
@@ -175,7 +179,6 @@ class Script:
             values[place] = members(values)
         for relaunch, grid, place in relaunches:
             relaunch(values[grid], queue[1], values[place])
-        return made
 
     def _with_tensors(self, inputs: Sequence[Any], numbers: Sequence[int]) -> list[Any]:
         values = [*numbers, *self._constants[len(self.numbers) :]]
