@@ -110,6 +110,7 @@ def _npu_loop(group, device, timeout):
     try:
         yield Operator(step, window_of_group(group.group_name).window.buffer)
     finally:
+        del me.window  # the caller's tensor keeps its memory
         npu.close_window(group)
 
 

@@ -3,6 +3,7 @@
 Every program has a vector clock. A release publishes it at a flag, and an acquire joins what was published there by
 its own rank, and by other ranks if both sides have system scope. A rank's launches follow one another. Two accesses
 to a byte race if one writes, no such chain orders them, and they are not both atomics that have each other in scope.
+Within a rank, a relaxed atomic also orders the reads before it: a ticket may say that a program has finished reading.
 A program counts as one thread, so the barriers within it are left to `ptx.py`.
 """
 
@@ -22,14 +23,17 @@ from triton_ascend_port.runtime.interpreter import Executor, executed_by
 from triton_ascend_port.symmetric.watch import open_links
 
 _PROGRAMS = 1 << 12
-_ADVISORY = ["noted_rank", "claim"]  # a read that only chooses whom a timeout names
+_HARMLESS = [  # reads, by their function and its caller
+    ("noted_rank", "choose"),  # only chooses whom a timeout names
+    ("_scan", "_sort"),  # takes in up to three words beside a message, and drops them
+]
 _running = threading.local()
 
 
 class Program(NamedTuple):
     number: int
     rank: int
-    clock: np.ndarray
+    clock: np.ndarray  # [2, programs]: up to when each one's reads, and its writes, are ordered before this one
 
 
 class Access(NamedTuple):
@@ -73,7 +77,7 @@ def _hooked(operation, hook):
 class _Watching(Executor):
     def __init__(self, detector, rank, inner):
         self._detector, self._rank, self._inner = detector, rank, inner
-        self._clock = np.zeros(_PROGRAMS, np.int32)
+        self._clock = np.zeros((2, _PROGRAMS), np.int32)
         self.access, self.pause = inner.access, inner.pause
 
     def run(self, name, programs):
@@ -103,7 +107,7 @@ class _Detector:
                 if isinstance(buffer, tap.SymmetricBuffer) and not buffer.closed and buffer.rank == rank:
                     self._windows.add((buffer.control(rank).data_ptr(), buffer.local.data_ptr() + buffer.sizes[rank]))
             program, self._programs = Program(self._programs, rank, clock.copy()), self._programs + 1
-        program.clock[program.number] = 1
+        program.clock[:, program.number] = 1
         return program
 
     def masked_load(self, load, pointers, mask, *_):
@@ -131,7 +135,11 @@ class _Detector:
         if "RELEASE" in order:
             for place in places:
                 self._published[place] = np.maximum(program.clock, self._published.get(place, 0))
-            program.clock[program.number] += 1
+        if order == "RELAXED" and scope == "GPU":
+            for place in places:
+                reads = self._published.setdefault(place, np.zeros_like(program.clock))[0]
+                reads[:] = program.clock[0] = np.maximum(program.clock[0], reads)
+        program.clock[:, program.number] += 1
         return result
 
     @staticmethod
@@ -148,11 +156,11 @@ class _Detector:
         program, count = _running.program, len(self.accesses)
         touched = (addresses[:, None] + np.arange(_width(pointers))).ravel()
         this, low, high = Access(program.rank, kind, scope, touched, kernel_stack()), touched.min(), touched.max()
-        if [name for name, _ in this.site[:2]] == _ADVISORY:
+        if tuple(name for name, _ in this.site[:2]) in _HARMLESS:
             return
         shared = any(start <= low < end for start, end in self._windows)  # other memory may have been freed and reused
         programs, times, lows, highs, wrote = self._index[:, :count]
-        unordered = program.clock[programs] < times
+        unordered = program.clock[wrote, programs] < times
         for at in np.flatnonzero(unordered & (lows <= high) & (highs >= low) & (wrote | writes)):
             other = self.accesses[at]
             in_scope = scope and other.scope and (other.rank == this.rank or scope == other.scope == "SYSTEM")
@@ -161,7 +169,7 @@ class _Detector:
                 raise AssertionError(self.race)
         if count == self._index.shape[1]:
             self._index = np.concatenate([self._index, self._index], 1)
-        self._index[:, count] = program.number, program.clock[program.number], low, high, writes
+        self._index[:, count] = program.number, program.clock[0, program.number], low, high, writes
         self.accesses.append(this)
 
 
