@@ -72,6 +72,26 @@ def test_a_slot_past_the_end_is_skipped_and_reported():
     assert room.flatten(1).sum(1).tolist() == [0, 32, 0]
 
 
+@pytest.mark.parametrize(
+    ("cache", "message"),
+    [
+        (torch.zeros(4, 16, 2, 32, dtype=torch.int8), r"pass Quantized\(k_cache, scale\)"),
+        (torch.zeros(4, 16, 2, 32).half(), "k must be torch.float16 like k_cache, got torch.float32"),
+        (torch.zeros(4, 2, 16, 32), r"k_cache is read as \[pages, page_size, heads, dim\]"),
+        (torch.zeros(4, 16, 2, 32, device="meta"), "k_cache is on meta but slots is on cpu"),
+    ],
+    ids=["no scale", "dtype", "heads first", "two devices"],
+)
+def test_a_wrong_cache_is_refused(cache, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        tap.append_kv(torch.ones(3, 2, 32), None, cache, None, torch.arange(3))
+
+
+def test_an_lse_in_the_outputs_order_is_refused():
+    with pytest.raises(ValueError, match=r"lses\[0\], \[heads, tokens\], must have shape \[2, 3\]"):
+        tap.merge_attention([torch.ones(3, 2, 32)], [torch.ones(3, 2)])
+
+
 def test_merging_chunks_gives_attention_over_all(device):
     q, k, v = (torch.randn(2, tokens, 3, 40, device=device).half() for tokens in (30, 90, 90))
     chunks = (slice(0, 50), slice(50, 50), slice(50, 90))

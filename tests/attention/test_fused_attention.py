@@ -93,6 +93,23 @@ def test_offsets_past_32_bits(device):
     assert all(torch.equal(out, outs[0]) for out in outs)
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_queries_results_and_masks_that_span_2_to_the_31(device, axis):
+    def spread(tensor, room):
+        """A copy whose last entry along `axis` is 2^31 elements in, by a stride that fits in 32 bits."""
+        moved = tensor.movedim(axis, 0)
+        return room[:, : moved[0].numel()].view(moved.shape).copy_(moved).movedim(0, axis)
+
+    rooms = lazy_zeros(3, 2**30, dtype=torch.float16, device=device).split(1024 * 1024, 1)
+    q, k, v = dense(device, 3, 3, 3, heads=3, kv_heads=3)
+    mask = torch.rand(3, 3, 3, 3, device=device) < 0.7
+    far_mask = spread(mask, lazy_zeros(3, 2**30, dtype=torch.bool, device=device))
+    *inputs, out, merged = map(spread, (q, k, v, q * 0, q * 0), rooms)
+    _, lse = tap.fused_attention(*inputs, mask=far_mask, out=out, return_lse=True)
+    assert_near(out, q, k, v, mask=mask)
+    assert torch.equal(tap.merge_attention([out], [lse], out=merged)[0], out)
+
+
 @pytest.mark.parametrize("longest", [9, 900])
 def test_an_empty_sequence_gives_zero(device, longest):
     batch = PagedBatch(device, [1] * 4, [5, longest, 3, 0])

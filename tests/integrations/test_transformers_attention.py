@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.support.operators import OperatorCalls
 from triton_ascend_port.integrations import transformers as hf
 
 transformers = pytest.importorskip("transformers")
@@ -73,3 +74,31 @@ def test_dropout_is_refused(device):
     model.set_attn_implementation("triton_ascend_port")
     with pytest.raises(ValueError, match="eval"):
         model(torch.ones(1, 3, dtype=torch.long, device=device))
+
+
+def test_autocast_and_gradients_need_no_care_until_backward(device):
+    model, tokens = tiny_model("llama", device), torch.randint(1, 64, (1, 6), device=device)
+    exact = model(tokens).logits
+    with torch.autocast(device.type, torch.float16):
+        eager = model(tokens).logits
+        model.set_attn_implementation("triton_ascend_port")
+        ours = model(tokens).logits
+    assert ours.dtype == eager.dtype
+    assert (ours - exact).abs().max() <= 2 * (eager - exact).abs().max()
+    with pytest.raises(RuntimeError, match="fused_attention is an inference operator"):
+        ours.sum().backward()
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+@torch.no_grad()
+def test_a_sparse_model_with_our_attention_compiles_whole(device, backend):
+    torch.compiler.reset()
+    model = hf.sparsify(tiny_model("llama", device), None)
+    model.set_attn_implementation("triton_ascend_port")
+    tokens = torch.randint(1, 64, (2, 7), device=device)
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    with OperatorCalls() as seen:
+        expected = model(tokens, use_cache=False).logits
+    assert {operator._opname for operator, _ in seen.calls} >= {"fused_attention", "sparse_quant_matmul"}
+    error = (compiled(tokens, use_cache=False).logits - expected).norm() / expected.norm()
+    assert error <= (0.05 if backend == "inductor" else 0)  # a fused norm's last bit can move an int8 activation

@@ -49,6 +49,37 @@ def test_it_stands_in_for_a_linear_layer(device, shape, dtype, bias):
     assert layer(x[None][:0]).shape == (0, *y.shape)
 
 
+@pytest.mark.parametrize("backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_chooses_the_output_dtype_as_for_a_linear_layer(device, dtype, backend):
+    torch.compiler.reset()
+    linear, x = pruned_linear(device=device), torch.randn(3, 100, device=device)
+    layer = SparseLinear.from_linear(linear)
+    call = torch.compile(layer, backend=backend, fullgraph=True) if backend else layer
+    exact = call(x)
+    with torch.autocast(device.type, dtype):
+        y = call(x)
+        assert y.dtype == linear(x).dtype == dtype
+    assert torch.equal(y, exact.to(dtype))
+    assert call(x).dtype == torch.float32
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+def test_a_model_compiles_once_for_any_number_of_tokens_and_refuses_backward(device, backend):
+    torch.compiler.reset()
+    layers = torch.nn.Linear(20, 134), static_layer(), torch.nn.ReLU(), SparseLinear.from_linear(pruned_linear(35, 8))
+    model = torch.nn.Sequential(*layers[1:]).to(device)
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    for shape, stance in (((2, 3), "default"), ((5, 9), "fail_on_recompile")):
+        x = layers[0](torch.randn(*shape, 20)).to(device)
+        with torch.compiler.set_stance(stance):
+            results = compiled(x), model(x)
+        assert torch.equal(*results)
+    for y in results:
+        with pytest.raises(RuntimeError, match="sparse_quant_matmul is an inference operator"):
+            y.sum().backward()
+
+
 def test_a_row_of_zeros_gives_the_bias(device):
     layer, x = SparseLinear.from_linear(pruned_linear(device=device)), torch.randn(3, 100, device=device)
     others = layer(x)[::2]

@@ -187,7 +187,7 @@ def test_no_keys_at_all(device):
     ("changes", "message"),
     [
         ({"input_layout": "SBH"}, "input_layout"),
-        ({"input_layout": "TND"}, "query in layout TND"),
+        ({"input_layout": "TND"}, "query, by input_layout TND and the number of heads given,"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"sparse_mode": 3}, "sparse_mode 3 needs atten_mask"),
         ({"sparse_mode": 5}, "sparse_mode must be"),
@@ -236,6 +236,18 @@ def test_scatter(device, mode, dtype):
     caches = [torch.zeros_like(x) for x in expected]
     npu.npu_scatter_pa_kv_cache(*tokens, *caches, torch.tensor([20, -1, 2], device=device), cache_mode=mode)
     assert all(map(torch.equal, caches, expected))
+
+
+def test_scatter_repeats_on_other_tensors_and_refuses_in_its_own_names(device):
+    for slot in (3, 20):
+        key, caches = torch.randn(1, 2, 32, device=device).half(), torch.zeros(2, 2, 4, 16, 16, device=device).half()
+        npu.npu_scatter_pa_kv_cache(key, -key, *caches, torch.tensor([slot], device=device))
+        assert torch.equal(caches[:, slot // 16, :, slot % 16].flatten(1), torch.cat([key, -key]).flatten(1))
+    plain = key.new_zeros(2, 16, 2, 32)
+    with pytest.raises(ValueError, match="pass cache_mode='Norm'"):
+        npu.npu_scatter_pa_kv_cache(key, key, plain, plain, torch.tensor([0], device=device))
+    with pytest.raises(TypeError, match=r"slot_mapping must be torch\.int32"):
+        npu.npu_scatter_pa_kv_cache(key, key, *caches, torch.zeros(1, device=device))
 
 
 def test_update_counts_plus_infinity_as_empty(device):

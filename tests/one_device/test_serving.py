@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 import triton_ascend_port as tap
 from tests.support.memory import guarded
-from triton_ascend_port.runtime import dry_run
+from triton_ascend_port.runtime import compiled, dry_run
 from triton_ascend_port.runtime.launcher import diverted
 
 from .calls import CALLS, assert_same, copied, drawn, tensors
@@ -107,7 +107,7 @@ def test_repeated_calls_leave_nothing_behind(device):
 @pytest.mark.compiles
 @pytest.mark.parametrize("name", CALLS)
 def test_thousands_of_sizes_fill_no_cache_and_compile_little(name):
-    peaks = []
+    peaks, variants = [], len(compiled._variants)
     with dry_run(90):
         for first in (2, 4502):
             counts = []
@@ -119,3 +119,4 @@ def test_thousands_of_sizes_fill_no_cache_and_compile_little(name):
                     counts.append(live_objects())
             peaks.append(max(counts))
     assert peaks[1] - peaks[0] < 2000
+    assert len(compiled._variants) - variants <= 16

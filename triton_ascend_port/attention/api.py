@@ -190,7 +190,8 @@ def _option(name: str, value: object, kind: type[Option]) -> Option:
     if value is None:
         return _DEFAULTS[kind]
     if not isinstance(value, kind):
-        raise TypeError(f"{name} must be a triton_ascend_port.{kind.__name__}, got {type(value).__name__}")
+        example = ", such as Lengths(kv_lens=...)" if kind is Lengths else ""
+        raise TypeError(f"{name} must be a triton_ascend_port.{kind.__name__}{example}, got {type(value).__name__}")
     return value
 
 
@@ -202,7 +203,9 @@ def _listed(name: str, data: Any, scale: Tensor | None, by_position: bool) -> tu
     if not data:
         raise ValueError(f"{name} is an empty list")
     for index, tensor in enumerate(data):
-        check_tensor(f"{name}[{index}]", tensor, shape=("keys", "kv_heads", "dim"))
+        check_tensor(
+            f"{name}[{index}], in a list of one tensor for each sequence,", tensor, shape=("keys", "kv_heads", "dim")
+        )
     if isinstance(scale, Tensor) and scale.ndim > 2 and not by_position:
         raise ValueError(f"{name} is a list, so a scale for each token must be by_position")
     return data[0], list(data)

@@ -80,6 +80,11 @@ def _operator(
 
 
 def _append(inputs: list[Any]) -> None:
+    run_append(append_script(inputs), inputs)
+
+
+def append_script(inputs: list[Any]) -> Script:
+    """`inputs` are the slots, and for the keys and then the values: tokens, cache, scale and offset."""
     layouts = layouts_of(_INPUTS, inputs)
     key, counts = list[Any](layouts), []
     for place in _TOKENS:  # their number is not part of the script
@@ -90,9 +95,13 @@ def _append(inputs: list[Any]) -> None:
         script = _plan(layouts)
         if counts[0]:
             _scripts.keep(tuple(key), script)
-    device = inputs[0].device
-    if counts[0]:
-        script.run([*inputs, status_word(device)], device, counts[:1])
+    return script
+
+
+def run_append(script: Script, inputs: list[Any]) -> None:
+    device, count = inputs[0].device, inputs[0].shape
+    if count[0]:
+        script.run([*inputs, status_word(device)], device, count)
     raise_reported(device)
 
 
@@ -128,7 +137,16 @@ def _destination(
         dim //= 8 if data.dtype == torch.int32 else 1
     elif data.dtype == torch.int32:
         packing = "int4"
-    check_tensor(name, tokens, [data.dtype] if scale is None else FLOATS, ("tokens", stored.heads, dim))
+    check_tensor(name, tokens, None if scale is None else FLOATS)
+    if scale is None and tokens.dtype != data.dtype:
+        quantising = tokens.dtype in FLOATS and data.dtype not in FLOATS
+        fix = f"; to quantise it, pass Quantized({cache_name}, scale)" * quantising
+        raise TypeError(f"{name} must be {data.dtype} like {cache_name}, got {tokens.dtype}{fix}")
+    if tokens.shape[1:] != (stored.heads, dim):
+        raise ValueError(
+            f"{name} must have shape [tokens, {stored.heads}, {dim}], as {cache_name} is read as "
+            f"[pages, page_size, heads, dim]; got {list(tokens.shape)} and {list(data.shape)}"
+        )
     if tokens.shape[0] < slots.shape[0]:
         raise ValueError(f"{name} has {tokens.shape[0]} tokens, but there are {slots.shape[0]} slots")
     if scale is not None and stored.scales == "slot" and scale.shape[:-2] != stored.slots:

@@ -44,8 +44,8 @@ def merge_attention(
     check_tensor("outs[0]", outs[0])
     check_tensor("lses[0]", lses[0])
     if out is None:
-        out = torch.empty_like(outs[0], memory_format=torch.contiguous_format)
-    lse = torch.empty_like(lses[0], memory_format=torch.contiguous_format)
+        out = torch.empty(size=outs[0].shape, dtype=outs[0].dtype, device=outs[0].device)
+    lse = torch.empty(size=lses[0].shape, dtype=torch.float32, device=lses[0].device)
     _merge(outs, lses, out, lse, float(empty_lse))
     return out, lse
 
@@ -74,13 +74,14 @@ def _plan(inputs: list[Tensor], empty_lse: float) -> tuple[Script, tuple[int, ..
         )
     tokens, heads, dim = first.shape[-3:] if first.ndim > 2 else (len(first), 1, first.shape[1])
     lse_shape = (*first.shape[:-3], heads, tokens) if first.ndim > 2 else (tokens,)
+    lse_axes = ("[rows]", "[heads, tokens]", "[batch, heads, seq]")[first.ndim - 2]
     strides: list[int] = []
     for place, (name, tensor) in enumerate(named.items()):
         if place <= parts:
             check_tensor(name, tensor, FLOATS if name == "out" else [first.dtype], first.shape)
             strides += token_view(tensor if tensor.ndim > 2 else tensor[:, None]).strides
         else:
-            check_tensor(name, tensor, [torch.float32], lse_shape)
+            check_tensor(f"{name}, {lse_axes},", tensor, [torch.float32], lse_shape)
             strides += lse_view(tensor if tensor.ndim > 1 else tensor[None]).strides
     check_writable("out", named["out"])
     common_device(**named)

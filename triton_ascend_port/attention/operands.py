@@ -111,7 +111,10 @@ def check(x: Operands, options: Options, listed: tuple[int, int] | None) -> Shap
     if key.dim != dim:
         raise ValueError(f"k's head size is {key.dim} but q's is {dim}")
     if not key.heads or heads % key.heads:
-        raise ValueError(f"q has {heads} heads, which must be a multiple of k's {key.heads}; k is {list(x.k.shape)}")
+        raise ValueError(
+            f"q has {heads} heads, which must be a multiple of k's {key.heads}; q is {list(x.q.shape)} and k is "
+            f"{list(x.k.shape)}. Heads come after tokens: pass a heads-first tensor as x.transpose(-3, -2)"
+        )
     _check_same_slots("v", value, key)
     rope = _check_rope(x, key, batch)
     dtype = _check_dtypes(x)

@@ -112,17 +112,20 @@ class KeptTables:
                 self._tables.pop(key, None)
 
 
-_kept: dict[Any, KeptTables] = {}
+_kept = weakref.WeakValueDictionary[Any, KeptTables]()
 _numbers = itertools.count(1)
 
 
 def tables_behind(handle: Tensor) -> KeptTables:
-    """A handle is how an operator names a schedule: one int64 on the CPU, 0 until its first use. It owns the tables."""
+    """A handle is how an operator names a schedule: one int64 on the CPU, 0 until its first use.
+
+    It owns the tables, as does each copy that the compiler puts in its place.
+    """
     if (kept := _kept.get(number := handle.item())) is None:
         if not number:
             handle.numpy()[0] = number = next(_numbers)
         kept = _kept[number] = KeptTables(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-        weakref.finalize(handle.untyped_storage(), _kept.pop, number, None)
+    handle.untyped_storage().tables = kept  # type: ignore[attr-defined]
     return kept
 
 

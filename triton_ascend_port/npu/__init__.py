@@ -6,8 +6,8 @@ from .attention import (
     npu_attention_update,
     npu_fused_infer_attention_score,
     npu_fused_infer_attention_score_v2,
-    npu_scatter_pa_kv_cache,
 )
+from .attention_cache import npu_scatter_pa_kv_cache
 from .collectives import (
     hifloat8,
     npu_all_gather_base_mm,

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention import append_kv, merge_attention
+from ..attention import merge_attention
 from ..runtime.checks import check_int, check_tensor
-from .attention_layouts import paged
 from .attention_names import V2_NAMES, in_ascend_terms
 from .attention_registered import attention_operator, workspace_query
 
@@ -19,7 +18,6 @@ __all__ = [
     "npu_attention_update",
     "npu_fused_infer_attention_score",
     "npu_fused_infer_attention_score_v2",
-    "npu_scatter_pa_kv_cache",
 ]
 
 Integers = Any  # a list, a NumPy array or a tensor; only a tensor on the device can be captured in a graph
@@ -131,48 +129,6 @@ def npu_fused_infer_attention_score_v2(  # type: ignore[empty-body]
 
 _npu_fused_infer_attention_score_get_max_workspace = workspace_query(npu_fused_infer_attention_score, {})
 _npu_fused_infer_attention_score_v2_get_max_workspace = workspace_query(npu_fused_infer_attention_score_v2, V2_NAMES)
-
-
-def npu_scatter_pa_kv_cache(
-    key: Tensor,
-    value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    slot_mapping: Tensor,
-    *,
-    compress_lens: None = None,
-    compress_seq_offsets: None = None,
-    seq_lens: None = None,
-    cache_mode: str | None = "PA_NZ",
-) -> None:
-    """Write `key` `[T, Nk, D]` and `value` `[T, Nk, Dv]` to the slots `[T]` of their caches, skipping negative ones.
-
-    The caches have the tokens' dtype. They are `[blocks, block_size, Nk, D]` in mode "Norm" or None, and
-    `[blocks, Nk * D / D0, block_size, D0]` in "PA_NZ".
-    """
-    refused = {"compress_lens": compress_lens, "compress_seq_offsets": compress_seq_offsets, "seq_lens": seq_lens}
-    for name, given in refused.items():
-        if given is not None:
-            raise ValueError(f"{name} must be None: compressed caches are not supported")
-    if cache_mode not in ("PA_NZ", "Norm", None):
-        raise ValueError(f'cache_mode must be "PA_NZ", "Norm" or None, got {cache_mode!r}')
-    check_tensor("key", key, shape=("T", "Nk", "D"))
-    check_tensor("slot_mapping", slot_mapping, shape=key.shape[:1])
-    heads, caches = key.shape[1], []
-    for name, cache in (("key_cache", key_cache), ("value_cache", value_cache)):
-        if cache_mode == "PA_NZ":
-            check_tensor(name, cache, shape=("blocks", "Nk * D / D0", "block_size", "D0"))
-            if cache.shape[1] % heads:
-                raise ValueError(f"{name} must be [blocks, {heads} * D / D0, block_size, D0], got {list(cache.shape)}")
-            cache = paged(name, cache.unflatten(1, (heads, -1)), heads, cache.shape[2])
-        else:
-            check_tensor(name, cache, shape=("blocks", "block_size", heads, "D"))
-        caches.append(cache)
-    names = {"k": "key", "v": "value", "k_cache": "key_cache", "v_cache": "value_cache", "slots": "slot_mapping"}
-    try:
-        append_kv(key, value, caches[0], caches[1], slot_mapping)
-    except (TypeError, ValueError) as error:
-        raise in_ascend_terms(error, names) from None
 
 
 def npu_attention_update(lse: Sequence[Tensor], local_out: Sequence[Tensor], update_type: int) -> tuple[Tensor, Tensor]:

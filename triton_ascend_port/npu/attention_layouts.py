@@ -17,7 +17,8 @@ PACKED = ("TND", "NTD")
 
 def native(name: str, tensor: Tensor, layout: str, heads: int) -> Tensor:
     """`[batch, seq, heads, dim]`, or `[tokens, heads, dim]` from a packed layout."""
-    check_tensor(f"{name} in layout {layout}", tensor, shape=[heads if axis == "N" else axis for axis in layout])
+    stated = f"{name}, by input_layout {layout}{' and the number of heads given' if 'N' in layout else ''},"
+    check_tensor(stated, tensor, shape=[heads if axis == "N" else axis for axis in layout])
     if layout == "BSH":
         return _split_heads(name, tensor, heads)
     if layout == "NBSD":

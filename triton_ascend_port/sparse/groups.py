@@ -81,7 +81,7 @@ def _kept_positions(words: torch.Tensor, dense: torch.Tensor, first_row: int) ->
         raise ValueError(
             f"weight is not 2:4 sparse: row {first_row + row}, group {group} (columns {4 * group}..{4 * group + 3}) is "
             f"{dense[row, 4 * group : 4 * group + 4].tolist()}, and at most two of the four may be non-zero. "
-            "The groups run along K of an [N, K] weight; prune_2_4 prunes one"
+            "The groups run along K of an [N, K] weight, so transpose a [K, N] one; prune_2_4 prunes a dense one"
         )
     return positions
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...attention import Mask, fused_attention
 from ...runtime.operators import autocast_dtype
+from .extra import require_extra
 
 __all__ = ["register"]
 
@@ -15,6 +16,7 @@ NAME = "triton_ascend_port"
 
 def register() -> None:
     """Make `attn_implementation="triton_ascend_port"` available to `from_pretrained` and `set_attn_implementation`."""
+    require_extra("register")
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.masking_utils import sdpa_mask
 

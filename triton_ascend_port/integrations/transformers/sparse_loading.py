@@ -14,6 +14,7 @@ from ...runtime import cdiv
 from ...runtime.checks import FLOATS, check_dtype, check_tensor
 from ...sparse import SparseWeight
 from .checkpoint import Checkpoint, blaming, read_json
+from .extra import require_extra
 from .quantization_config import Scheme, parse
 
 
@@ -30,6 +31,7 @@ def load_sparse_model(
     `device` one at a time. `dtype`, by default the checkpoint's, is that of the activations and the other weights.
     A setting that cannot be honoured, a weight that is not 2:4 and a damaged file each raise a `ValueError`.
     """
+    require_extra("load_sparse_model")
     import transformers
 
     folder = Path(path)
