@@ -125,7 +125,8 @@ def test_a_wait_for_data_names_the_absent_rank_and_not_the_one_it_holds_up(call,
 
 
 REFUSALS = [
-    (lambda g: tap.matmul_all_reduce(ones(4, 16), ones(16, 32), g), r"x must have shape \[M, \.\.\., 32\]"),
+    (lambda g: tap.all_reduce(ones(4).to("meta"), g), "must be on a CUDA device or the CPU"),  # and makes no window
+    (lambda g: tap.matmul_all_reduce(ones(4, 16), ones(16, 32), g), r"\[M, \.\.\., 32\].* pass weight\.T"),
     (lambda g: tap.matmul_all_reduce(ones(4, 16), ones(8, 16, dtype=INT8), g), "goes in a QuantizedWeight"),
     (lambda g: tap.matmul_all_reduce(ones(4, 16).float(), ones(8, 16).float(), g), "x must be torch.float16"),
     (lambda g: tap.matmul_all_reduce(ones(4, 16), ones(8, 16).to("meta"), g), "weight is on meta"),
@@ -146,6 +147,8 @@ REFUSALS = [
     (lambda g: tap.all_reduce_rms_norm(ones(4, 8), ones(3, 8), ones(8), g), r"residual must have shape \[4, 8\]"),
     (lambda g: tap.all_reduce_rms_norm(ones(4, 8), ones(8).expand(4, 8), ones(8), g, inplace=True), "distinct rows"),
     (lambda g: tap.all_reduce_rms_norm(ones(4, 8), ones(11).unfold(0, 8, 1), ones(8), g, inplace=True), "distinct"),
+    (lambda g: tap.all_reduce([ones(4)], g), "x must be a torch.Tensor, got list"),
+    (lambda g: tap.matmul_all_reduce(ones(4, 16), torch.nn.Linear(16, 8), g), r"pass its \.weight"),
     (lambda g: tap.all_gather(ones(), g), r"x must have shape \[m"),
     (lambda g: gather(g, streaming="ring"), "streaming must be a tap.Streaming"),
 ]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import triton_ascend_port as tap
 from tests.collectives import calls
@@ -9,8 +10,9 @@ from tests.collectives.calls import Rank, assert_equal
 from tests.collectives.layers import EVERYTHING, activations, weights
 from tests.support.operators import recorded_launches
 from tests.support.ranks import run_ranks, settle
+from tests.runtime.test_script import as_addresses
 from triton_ascend_port.collectives.replay import Recipe
-from triton_ascend_port.runtime import CARDS, assume
+from triton_ascend_port.runtime import CARDS, assume, dry_run
 from triton_ascend_port.runtime.launcher import diverted
 from triton_ascend_port.symmetric import Collective, LocalRank
 
@@ -71,6 +73,40 @@ def test_a_repeated_call_follows_the_groups_timeout(me):
         with diverted(lambda kernel, grid, args, options: timeouts.append(args[0].peers.timeout)):
             tap.all_reduce(x, me.group)
     assert timeouts == [5, 5, 5, 9]
+
+
+def relative(handed, tensors):
+    """With each address inside one of `tensors` as its place there."""
+    if isinstance(handed, tuple):
+        return tuple(relative(each, tensors) for each in handed)
+    for place, tensor in enumerate(tensors):
+        if type(handed) is int and 0 <= handed - tensor.data_ptr() < tensor.nbytes:
+            return place, handed - tensor.data_ptr()
+    return handed
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("name", "m"),
+    [
+        ("all_gather", 4),
+        *(
+            pytest.param(name, m, marks=pytest.mark.long)
+            for name in ("all_gather_matmul", "column", "npu_mm_all_reduce_base", "row")
+            for m in (4, 2048)
+        ),
+    ],
+)
+def test_the_driver_gets_from_a_repeat_what_it_got_from_the_first_call(name, m, me):
+    w, runs = weights(me), []
+    with dry_run(90) as latest:
+        for _ in range(3):
+            a = activations(me, m)
+            results = tree_leaves(EVERYTHING[name](a, w, me.group))
+            grid, function, arguments = latest[0][:3], latest[0][4], latest[0][9:]
+            runs.append((grid, function, relative(as_addresses(arguments), [*vars(a).values(), *results])))
+    assert not any(isinstance(each, torch.Tensor) for each in tree_leaves(arguments))
+    assert runs[0] == runs[2]
 
 
 def repeats(rank, world, device):

@@ -11,6 +11,8 @@ from ..runtime import preload
 from ..runtime.checks import check_tensor
 from ..runtime.timer import device_time
 from ..symmetric import LocalRank, check, host_barrier, prepare, resolve_group
+from .gather import all_gather
+from .reduce import all_reduce, all_reduce_rms_norm
 
 
 class Phases(NamedTuple):
@@ -33,6 +35,8 @@ def time_phases(collective: Callable[..., Any], x: torch.Tensor, *args: Any, **o
     Collective, and it synchronises. On a GPU the calls are replayed from a graph, so the host's time is left out.
     """
     check_tensor("x", x)
+    if collective in (all_gather, all_reduce, all_reduce_rms_norm):
+        raise ValueError(f"collective must be one with a matmul, which has phases, got {collective.__name__}")
     if options.get("inplace"):
         raise ValueError("inplace must be False: the modes that are timed would overwrite residual with garbage")
     runs = [partial(collective, x, *args, **options, mode=mode) for mode in Phases._fields]

@@ -80,6 +80,7 @@ class QuantizedWeight:
         self._table = _table(self.format, self.device) if self.format in ("hifloat8", "e4m3") else None
 
     def to(self, device: torch.device | str) -> "QuantizedWeight":
+        """The same weight on `device`."""
         offset = None if self.offset is None else self.offset.to(device)
         return QuantizedWeight(
             self.data.to(device), self.scale.to(device), offset, group_size=self.group_size, format=self.format

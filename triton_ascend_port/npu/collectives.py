@@ -374,7 +374,11 @@ def _variant(
 
 def _check_dense(x2: torch.Tensor, x1: torch.Tensor) -> None:
     check_tensor("x2", x2, (x1.dtype,), ("K", "N"))
-    if x2.shape[0] != (k := x1.shape[-1]):
+    _check_depth(x2, x1.shape[-1])
+
+
+def _check_depth(x2: torch.Tensor, k: int) -> None:
+    if x2.shape[0] != k:
         hint = "; if it is [N, K], as nn.Linear's weight is, pass x2.T" if x2.shape[1] == k else ""
         raise ValueError(f"x2 must have shape [{k}, N], got {list(x2.shape)}{hint}")
 
@@ -384,10 +388,12 @@ def _quantized_weight(
 ) -> FlatWeight:
     check_tensor("x2", x2, (torch.int8, torch.uint8) if format else _NARROW)
     n = x2.shape[1]
-    if x2.dtype == torch.int32 and x2.shape[0] == k:
+    if x2.dtype != torch.int32:
+        _check_depth(x2, k)
+    elif x2.shape[0] == k:
         format, n = "int4_n", 8 * n
-    elif x2.shape[0] * (8 if x2.dtype == torch.int32 else 1) != k:
-        packed = f", or [{k // 8}, N] if packed along K" if x2.dtype == torch.int32 and k % 8 == 0 else ""
+    elif 8 * x2.shape[0] != k:
+        packed = f", or [{k // 8}, N] if packed along K" if k % 8 == 0 else ""
         raise ValueError(f"x2 must have shape [{k}, N]{packed}, got {list(x2.shape)}")
     check_tensor("antiquant_scale", scale, FLOATS)
     if offset is not None:

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..runtime import launch, raise_reported
+from ..runtime import describe, launch, raise_reported
 from ..runtime.checks import check_int
 from ..runtime.script import Memo
 from .buffer import SymmetricBuffer, refuse_graph_capture, resolve_device
@@ -140,6 +140,7 @@ def release(group: Group | str | None = None) -> None:
     _hold(channel)
     try:
         forget_timeout(group)
+        force_one_node(group, False)
         del _channels[group]
         channel.recipes.clear()
         if channel.link is not None:
@@ -197,6 +198,7 @@ class Collective:
         """Find the group's link, or make it. True, unlike in a call that is only traced."""
         channel = self._channel
         if (link := channel.link) is None:
+            describe(device)  # or the group would be tied to a device that no kernel runs on
             link = channel.connect(self.group, device, None, None, self._timeout)
             if isinstance(link, SymmetricBuffer):
                 link.set_timeout(None)  # this call's timeout is not the group's

@@ -73,7 +73,10 @@ def resolve_group(group: Group | str | None, name: str = "group") -> Group:
         raise ValueError(f"{name} {group!r} is not the group_name of a process group that this rank belongs to")
     if group is dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError(f"this rank is not a member of {name}; only members may call")
-    raise TypeError(f"{name} must be a torch.distributed.ProcessGroup or its group_name, got {type(group).__name__}")
+    hint = "torch.distributed.new_group makes one" if isinstance(group, list | int) else "options go by keyword"
+    raise TypeError(
+        f"{name} must be a torch.distributed.ProcessGroup or its group_name, got {type(group).__name__}; {hint}"
+    )
 
 
 def name_of(group: Group | str | None, name: str = "group") -> str:

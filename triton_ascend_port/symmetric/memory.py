@@ -10,6 +10,7 @@ from .group import LocalRank, Rendezvous
 from .reach import require_reach
 
 _SHM = "/dev/shm"
+_ASK_FOR_LESS = "for collectives, tap.prepare takes a smaller window_bytes"
 
 
 def map_windows(meeting: Rendezvous, sizes: list[int], device: torch.device) -> tuple[list[torch.Tensor], object]:
@@ -77,11 +78,11 @@ def _map_shared_memory(meeting: Rendezvous, sizes: list[int]) -> list[torch.Tens
 def _check_room(nbytes: int) -> None:
     disk = os.statvfs(_SHM)
     if nbytes > (free := disk.f_bavail * disk.f_frsize):
-        raise MemoryError(f"the ranks' windows need {nbytes} bytes, but {_SHM} has {free} free")
+        raise MemoryError(f"the ranks' windows need {nbytes} bytes, but {_SHM} has {free} free; {_ASK_FOR_LESS}")
 
 
 def _check_gpu_room(nbytes: int, device: torch.device) -> None:
     if nbytes > torch.cuda.mem_get_info(device)[0]:
         torch.cuda.empty_cache()  # a window does not come from torch's cache
     if nbytes > (free := torch.cuda.mem_get_info(device)[0]):
-        raise MemoryError(f"each rank's window needs {nbytes} bytes, but {device} has {free} free")
+        raise MemoryError(f"each rank's window needs {nbytes} bytes, but {device} has {free} free; {_ASK_FOR_LESS}")

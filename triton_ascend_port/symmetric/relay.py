@@ -5,6 +5,8 @@ which have one size whatever the call. A kernel compares them and sets the fault
 the outputs NaN if that is set. Every rank sees the same headers, so all fault in the same round, and no host waits.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.distributed as dist
 import triton
@@ -35,9 +37,9 @@ class Relay(Watched):
         self._evidence = torch.zeros(
             2, SLOT_WORDS.value, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"
         )
-        self._slot_bytes = _bytes(self._slots), _bytes(self._control[REFUSALS.value :])
+        self._slot = self._control[REFUSALS.value :]
         # gloo aborts the process over sizes that differ. It waits for the GPU anyway, so the host may wait here first.
-        self._waits = device.type == "cuda" and "nccl" not in dist.get_backend(group)  # type: ignore[arg-type]
+        self._waits = device.type == "cuda" and "cuda:gloo" in dist.get_backend_config(group)  # type: ignore[arg-type]
         self.fault = self._control[FAULT.value :][:1]
         synchronize(device)  # so that the zeros have landed, whichever stream comes next
         self._watch()
@@ -49,8 +51,7 @@ class Relay(Watched):
     def handshake(self, header: tuple[int, ...], group: Group) -> None:
         """Compare headers with all ranks. Under gloo a difference is raised here, before any data moves."""
         launch(_announce_kernel, (1,), self.device, self._control, header, num_warps=1)
-        if launches_run():
-            _all_gather(*self._slot_bytes, group=group)
+        self.all_gather(self._slots, self._slot, group)
         arguments = self._control, self._slots, self._evidence, self._host_fault.tensor, self.world
         launch(_compare_kernel, (1,), self.device, *arguments, next_power_of_2(self.world), num_warps=1)
         if self._waits and launches_run():
@@ -60,13 +61,13 @@ class Relay(Watched):
     def all_gather(self, out: torch.Tensor, mine: torch.Tensor, group: Group) -> None:
         """Both are contiguous."""
         if out.numel() and launches_run():
-            _all_gather(_bytes(out), _bytes(mine), group=group)
+            _move(_all_gather, out, mine, group=group)
 
     def all_to_all(self, out: torch.Tensor, source: torch.Tensor, counts: list[int], group: Group) -> None:
         """Rank `r` gets the next `counts[r]` elements of every rank's `source`. Both tensors are contiguous."""
         if source.numel() and launches_run():
             sent = [count * source.itemsize for count in counts]
-            dist.all_to_all_single(_bytes(out), _bytes(source), [sent[self.rank]] * self.world, sent, group=group)
+            _move(dist.all_to_all_single, out, source, [sent[self.rank]] * self.world, sent, group=group)
 
     def abandon(self, error: BaseException) -> None:
         """This rank is out of step with the others, who learn of it from torch.distributed."""
@@ -83,11 +84,18 @@ class Relay(Watched):
         return PeerMismatchError, f"ranks {fault.reporter} and {fault.peer} made different calls: {detail}"
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Every backend moves bytes. Unlike a view, these are no inference tensor, which gloo's threads may not write."""
+def _move(
+    collective: Callable[..., object], out: torch.Tensor, source: torch.Tensor, *splits: list[int], group: Group
+) -> None:
+    """As bytes, which every backend takes; and as no inference tensors, which gloo's threads may not write."""
     with torch.inference_mode(False):
-        flat = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-        return flat.set_(tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize, (tensor.nbytes,))
+        collective(_bytes(out), _bytes(source), *splits, group=group)
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Not a view, which would still be an inference tensor."""
+    flat = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return flat.set_(tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize, (tensor.nbytes,))
 
 
 @triton.jit
