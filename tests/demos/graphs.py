@@ -26,7 +26,8 @@ class Graph(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = function.__name__, kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        if any(tensor.is_meta for tensor in tensors):  # planning
+        # Planning, and a schedule's handle, which is on the host beside a GPU too.
+        if any(tensor.is_meta or hasattr(tensor.untyped_storage(), "tables") for tensor in tensors):
             return function(*args, **kwargs)
         masked = name == "__getitem__" and any(tensor.dtype == torch.bool for tensor in tensors)
         assert name not in HOST_TRAFFIC, f"a captured step calls {name}"
@@ -53,6 +54,16 @@ class Graph(TorchFunctionMode):
                 result.copy_(value)
 
 
+class Stream:
+    """A class, since modules that are imported meanwhile use torch's in annotations."""
+
+    def __init__(self, device):
+        pass
+
+    def wait_stream(self, other):
+        pass
+
+
 def _memory(tensor):
     return tensor.untyped_storage().data_ptr()
 
@@ -63,7 +74,7 @@ def counted_replays(device):
     with contextlib.ExitStack() as stack:
         if device.type != "cuda":
             start, gpu = loop.Graphed.__init__, torch.device("cuda")
-            streams = {"Stream": mock.Mock(), "current_stream": mock.Mock(), "stream": contextlib.nullcontext}
+            streams = {"Stream": Stream, "current_stream": Stream, "stream": contextlib.nullcontext}
             stack.enter_context(mock.patch.multiple(torch.cuda, CUDAGraph=Graph, graph=Graph.capturing, **streams))
             stack.enter_context(mock.patch.object(loop.Graphed, "__init__", lambda *args: start(*args[:2], gpu)))
         replay, count = torch.cuda.CUDAGraph.replay, mock.Mock()

@@ -1,6 +1,8 @@
 import argparse
+import runpy
 import subprocess
 import sys
+import warnings
 from unittest import mock
 
 import pytest
@@ -56,6 +58,14 @@ def test_a_real_model():
     assert finished.returncode == 0, finished.stdout + finished.stderr
     assert "The capital of France is Paris" in finished.stdout
     assert finished.stdout.count(" ok") == 5
+
+
+@pytest.mark.parametrize("demo", ["generate", "sparsify", "real_model", "attention_ffn"])
+def test_a_demo_without_transformers_says_how_to_install_it(demo, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.setattr(sys, "argv", [demo, *["--out=unused"] * (demo == "sparsify")])
+    with warnings.catch_warnings(action="ignore"), pytest.raises(SystemExit, match=r"run: pip install .transformers"):
+        runpy.run_module(f"triton_ascend_port.demos.{demo}", run_name="__main__")
 
 
 SIZES = {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -141,7 +141,7 @@ def test_it_starts_its_own_ranks(options, tmp_path, capfd):
     "options", [[], ["--system=Be brief.", "--cache=int8"], ["--ranks=3"], ["--ffn-ranks=1"]], ids=" ".join
 )
 def test_the_real_model(options, capfd):
-    assert cli.main(["--tokens=6", *options]) == 0
+    assert cli.main(["--prompt=What is the capital of France?", "--prompt=Hi", "--tokens=6", *options]) == 0
     assert "Paris" in capfd.readouterr().out
 
 

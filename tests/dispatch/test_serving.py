@@ -168,6 +168,9 @@ def reported(message, device):
     with pytest.raises(tap.DeviceValueError, match=message):  # noqa: PT012
         yield
         settle(device)
+    if device.type == "cuda":  # the call itself may have raised, while other programs had yet to report
+        with contextlib.suppress(tap.DeviceValueError):
+            settle(device)
 
 
 @pytest.mark.parametrize("kind", KINDS[:2])

@@ -8,7 +8,6 @@ ranks itself.
 """
 
 import argparse
-import importlib.util
 import sys
 
 import torch
@@ -17,6 +16,7 @@ import torch.nn.functional as F
 
 from triton_ascend_port import TokenExchange, check, grouped_matmul
 
+from .checkpoints import require_transformers
 from .experts import cut_into_experts
 from .ranks import joined, torchrun, under_torchrun
 
@@ -133,8 +133,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cpu", action="store_true", help="run on the CPU even if there is a GPU")
     args = parser.parse_args()
-    if importlib.util.find_spec("transformers") is None:
-        parser.error("this demo needs transformers: pip install 'triton_ascend_port[transformers]'")
+    require_transformers()
     if not under_torchrun():
         return torchrun(4, "triton_ascend_port.demos.attention_ffn", *sys.argv[1:])
     with joined(cpu=args.cpu) as device, torch.no_grad():

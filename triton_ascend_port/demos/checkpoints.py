@@ -11,12 +11,20 @@ import torch
 
 import triton_ascend_port as tap
 from triton_ascend_port.integrations import transformers as hf
+from triton_ascend_port.integrations.transformers.extra import require_extra
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help=f"a hub name or a folder ({DEFAULT_MODEL})")
+
+
+def require_transformers() -> None:
+    try:
+        require_extra("this demo")
+    except ModuleNotFoundError as error:
+        sys.exit(str(error))
 
 
 def load_config(name: str) -> Any:

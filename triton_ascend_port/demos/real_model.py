@@ -6,7 +6,6 @@ the other four operators. Only that one is pruned, since a whole model pruned wi
 """
 
 import argparse
-import importlib.util
 import itertools
 import sys
 import tempfile
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from ..integrations import transformers as hf
 from .checking import decode, judge
-from .checkpoints import Tokenizer, add_model_argument, load_reference
+from .checkpoints import Tokenizer, add_model_argument, load_reference, require_transformers
 from .ranks import default_device, torchrun, under_torchrun
 
 
@@ -75,8 +74,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--tokens must be at least 1, got {args.tokens}")
     if under_torchrun():
         parser.error("this demo starts its own ranks: run it with python, not torchrun")
-    if importlib.util.find_spec("transformers") is None:
-        parser.error('this demo needs transformers: in the checkout, run pip install ".[transformers]"')
+    require_transformers()
     return args
 
 

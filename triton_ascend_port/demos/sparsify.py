@@ -12,7 +12,7 @@ import torch
 
 from triton_ascend_port.integrations import transformers as hf
 
-from .checkpoints import Tokenizer, add_model_argument, is_quantized, load_config, load_model
+from .checkpoints import Tokenizer, add_model_argument, is_quantized, load_config, load_model, require_transformers
 from .ranks import default_device
 
 SAMPLES, CHARACTERS = 8, 1024
@@ -26,6 +26,7 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     if args.out.exists() and not (args.out.is_dir() and not any(args.out.iterdir())):
         parser.error(f"--out must be a new or empty folder, got {args.out}")
+    require_transformers()
     if is_quantized(load_config(args.model)):
         parser.error(f"{args.model} is quantised already; give a dense model")
 

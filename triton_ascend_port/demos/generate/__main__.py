@@ -125,6 +125,7 @@ def describe(args: argparse.Namespace, request: Request, device: torch.device, a
 
 def main(argv: Sequence[str]) -> int:
     args = parse_arguments(argv)
+    checkpoints.require_transformers()
     if under_torchrun():
         with joined(cpu=args.cpu) as device:
             return int(not run(args, device))

@@ -75,15 +75,16 @@ def serve(model: Llama, exchange: tap.TokenExchange, sequences: int) -> None:
             weights += [torch.cat([F.pad(each.bias, (0, padding)).view(experts, -1) for each in (mlp.gate, mlp.up)], 1)]
         layers.append((mlp.act.to(device), *(each[exchange.local_experts].to(device) for each in weights)))
     rows = torch.arange(workers * exchange.capacity, dtype=torch.int32, device=device)
+    typical_rows = sequences if device.type == "cuda" else None  # decode's small tiles are slow to interpret
 
     def answer_a_step() -> None:
         for act, gate_up, down, *bias in layers:
             batch = exchange.receive(len(rows))
-            x = tap.grouped_matmul(batch.rows, gate_up, batch.offsets, typical_rows=sequences)
+            x = tap.grouped_matmul(batch.rows, gate_up, batch.offsets, typical_rows=typical_rows)
             if bias:
                 x += bias[0][torch.bucketize(rows, batch.offsets[1:-1], right=True)]
             gate, up = x.chunk(2, 1)
-            exchange.reply(tap.grouped_matmul(act(gate) * up, down, batch.offsets, typical_rows=sequences), batch)
+            exchange.reply(tap.grouped_matmul(act(gate) * up, down, batch.offsets, typical_rows=typical_rows), batch)
 
     step = Graphed(answer_a_step, device)  # the rows are counted on the device, so one graph serves prefill too
     while exchange.wait_for_work():
