@@ -132,7 +132,7 @@ def _write_combine(
     if (hidden, dtype) != (terms.hidden, terms.dtype):
         raise ValueError(f"hidden and dtype must be {terms.hidden} and {terms.dtype}, got {hidden} and {dtype}")
     check_tensor("weights", weights, FLOATS)
-    gated = weights.shape[-1:] == (terms.returns.slots,)
+    gated = weights.shape[-1:] == (terms.returns.slots,) and weights.shape != (terms.top_k, tokens)  # or transposed
     check_tensor("weights", weights, shape=(tokens, terms.returns.slots if gated else terms.top_k))
     out = script.scratch(tokens, hidden, dtype=dtype)
     combine_rows(script, worker.window, terms.returns, worker.sender, weights, out, *script.numbers)
