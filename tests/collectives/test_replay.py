@@ -8,9 +8,9 @@ import triton_ascend_port as tap
 from tests.collectives import calls
 from tests.collectives.calls import Rank, assert_equal
 from tests.collectives.layers import EVERYTHING, activations, weights
+from tests.runtime.test_script import as_addresses
 from tests.support.operators import recorded_launches
 from tests.support.ranks import run_ranks, settle
-from tests.runtime.test_script import as_addresses
 from triton_ascend_port.collectives.replay import Recipe
 from triton_ascend_port.runtime import CARDS, assume, dry_run
 from triton_ascend_port.runtime.launcher import diverted
