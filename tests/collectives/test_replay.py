@@ -113,6 +113,7 @@ def repeats(rank, world, device):
     turns = tap.Reduction(turns=2)
     steps = [
         lambda me: calls.all_gather(me, 3, 20),
+        lambda me: calls.all_reduce(me, dtype=torch.float32),
         lambda me: calls.all_gather_matmul(me, 3, 8, 64, "w4", return_gathered=True),
         lambda me: calls.matmul_reduce_scatter(me, 2, 16, 32, "a8w8", bias=True),
         lambda me: calls.matmul_all_reduce(me, 4, 16, 32, "sparse", reduction=turns),  # on two streams

@@ -83,14 +83,15 @@ def block(x, w, group):
 
 def compiled_ranks(rank, world, device, backend):
     """Rank 0 compiles and rank 1 does not, so any call that the compiler dropped or moved is a mismatch."""
-    compiled, w = torch.compile(block, backend=backend, fullgraph=True, dynamic=True), weights(Rank(0, world, device))
+    mine = torch.compile(block, backend=backend, fullgraph=True, dynamic=True) if rank == 0 else block
+    w = weights(Rank(0, world, device))
     for seed, m in enumerate((3, 5)):
         x = activations(Rank(rank, world, device, seed), m).x
-        assert_equal((block if rank else compiled)(x, w, dist.group.WORLD), block(x, w, dist.group.WORLD))
+        assert_equal(mine(x, w, dist.group.WORLD), block(x, w, dist.group.WORLD))
 
-    total = torch.compile(lambda group: tap.all_reduce(x, group), backend=backend, fullgraph=True)
+    total = torch.compile(tap.all_reduce, backend=backend, fullgraph=True) if rank == 0 else tap.all_reduce
     for group in dist.group.WORLD, dist.new_group():  # a graph must not keep the group that it was traced with
-        total(group)
+        total(x, group)
         assert tap.transport_of(group) == "window"
     settle(device)
 
@@ -99,6 +100,22 @@ def compiled_ranks(rank, world, device, backend):
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
 def test_a_compiled_rank_keeps_step_with_an_eager_one(backend, device):
     run_ranks(compiled_ranks, 2, device, backend)
+
+
+def test_a_compiled_call_writes_its_residual_follows_its_options_and_has_no_backward_pass(alone):
+    def step(x, residual, eps):
+        options = {"eps": eps, "inplace": True, "reduction": tap.Reduction(turns=[1, 3])}
+        return tap.all_reduce_rms_norm(x, residual, gamma, alone.group, **options)
+
+    x, gamma = alone.normal(4, 16).requires_grad_(), alone.normal(16)
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
+    for eps in (1e-6, 0.5):
+        residual = alone.normal(4, 16)
+        expected, results = step(x, residual.clone(), eps), compiled(x, residual, eps)
+        assert results[0] is residual
+        assert_equal(results, expected)
+    with pytest.raises(RuntimeError, match="is an inference operator"):
+        results[1].sum().backward()
 
 
 @pytest.mark.gpu

@@ -9,9 +9,10 @@ import torch
 from ..runtime.checks import check_tensor
 from ..sparse.quantize import as_rows
 from ..symmetric import Collective, Group
-from .entry import Refusable, entry
+from .entry import entry
 from .gather_launch import as_stream, gather_product, gather_shards, plan_call
 from .operands import FlatWeight, Mode, Weight, check_operands, flat_weight
+from .refusals import Refusable
 from .stream import Stream
 from .stream_plan import DTYPES, Streaming
 

@@ -12,10 +12,11 @@ from ..runtime.checks import FLOATS, HALF_FLOATS, check_dtype, check_tensor, com
 from ..sparse.quantize import as_rows
 from ..symmetric import Collective, Group
 from .blocks import cut, fold
-from .entry import Refusable, check_writable, entry
+from .entry import check_writable, entry
 from .operands import FlatWeight, Mode, Operands, Weight, check_operands, flat_weight
 from .reduce_launch import plan_call, reduce_partial, reduce_product
 from .reduce_plan import Reduction
+from .refusals import Refusable
 from .summing import Finish, as_finish
 
 

@@ -11,15 +11,39 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..runtime import describe, launches_run
 from ..runtime.launcher import postponed
 from ..runtime.script import Script, is_stand_in, stand_in
 from ..symmetric import Collective
 
 _ALLOCATIONS = (torch.empty, torch.empty_like, Tensor.new_empty)
+_SEEN_ONCE, _UNREPEATABLE = "seen once", "unrepeatable"  # in a recipe's place
+
+Body = Callable[[Collective, Sequence[Tensor | None]], Any]
+
+
+def run_or_repeat(call: Collective, options: tuple, inputs: Sequence[Any], body: Body) -> Any:
+    """`body(call, inputs)`, whose work must depend only on `options`, the card and the inputs' layouts."""
+    try:
+        device = inputs[0].device
+        layouts = [None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in inputs]
+        recipe = call.recipes.get(key := (options, describe(device), launches_run(), *layouts))
+    except (AttributeError, TypeError, ValueError):  # the body says what is wrong
+        recipe = _UNREPEATABLE
+    if recipe is not None and recipe is not _UNREPEATABLE:
+        call.open(device)
+        if recipe is _SEEN_ONCE or recipe.timeout != call.peers.timeout:  # the group's, which may change
+            recipe = call.recipes[key] = _rehearse(call, inputs, body) or _UNREPEATABLE
+        if recipe is not _UNREPEATABLE:
+            return recipe.run(call, inputs, device)
+    results = body(call, inputs)
+    if recipe is None and call.relay is None:
+        call.recipes.keep(key, _SEEN_ONCE)  # a shape that never comes again is not worth a rehearsal
+    return results
 
 
 class Recipe(NamedTuple):
-    allocations: list[tuple[tuple[int, ...], torch.dtype]]
+    allocations: list[tuple[tuple, torch.dtype]]  # the arguments of `torch.empty`
     steps: list[Script | Callable[[], None]]  # between two scripts, the stream may change
     results: int | tuple[int, ...]  # places among the inputs and then the allocations
     communicates: bool
@@ -27,7 +51,7 @@ class Recipe(NamedTuple):
 
     def run(self, call: Collective, inputs: Sequence[Tensor | None], device: torch.device) -> Any:
         allocations, steps, results, communicates, _ = self
-        tensors = [*inputs, *[torch.empty(shape, dtype=dtype, device=device) for shape, dtype in allocations]]
+        tensors = [*inputs, *[torch.empty(*sizes, dtype=dtype, device=device) for sizes, dtype in allocations]]
         call.order()
         call.started = communicates
         remaining = iter(steps)
@@ -72,9 +96,7 @@ class _Allocations(TorchFunctionMode):
         return result
 
 
-def rehearse(
-    call: Collective, inputs: Sequence[Any], body: Callable[[Collective, list[Tensor | None]], Any]
-) -> Recipe | None:
+def _rehearse(call: Collective, inputs: Sequence[Any], body: Body) -> Recipe | None:
     """What `body(call, inputs)` does, or None if that is more than allocations and launches. `call` is open."""
     sources = [
         None if t is None else stand_in(place, t.shape, t.stride(), t.dtype, t.data_ptr() % 16 // t.itemsize)
@@ -109,7 +131,7 @@ def rehearse(
                 steps[-1].keep(tensor)
         steps[-1].launch(kernel, grid, *args, **options)
     made = [
-        (shapes[place], source.dtype)
+        (shapes[place] or ((),), source.dtype)
         for place, source in enumerate(sources)
         if source is not None and place >= len(inputs)
     ]

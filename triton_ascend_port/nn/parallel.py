@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from .. import collectives
-from ..collectives.entry import Refusable
+from ..collectives.refusals import Refusable
 from ..runtime.checks import FLOATS, HALF_FLOATS, check_tensor, common_device
 from ..runtime.operators import autocast_dtype
 from ..sparse.quantize import quantize_rows

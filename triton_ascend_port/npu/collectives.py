@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from ..collectives.entry import Refusable, entry
+from ..collectives.entry import entry
 from ..collectives.gather import gather_matmul
 from ..collectives.operands import FlatWeight
 from ..collectives.reduce import matmul_norm, matmul_reduce, matmul_scatter
+from ..collectives.refusals import Refusable
 from ..runtime import cdiv
 from ..runtime.checks import FLOATS, HALF_FLOATS, check_int, check_tensor, common_device
 from ..symmetric import Collective, Group
