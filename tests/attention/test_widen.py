@@ -12,11 +12,18 @@ def halves(words):
     return words.to(torch.int32).view(torch.float16)
 
 
+def pick(eight_bytes, selector):
+    byte = eight_bytes >> 8 * (selector & 7) & 255
+    return (byte >> 7) * 255 if selector & 8 else byte
+
+
 OPERATIONS = {
     "mov.b32": lambda a: a,
     "shl.b32": lambda a, b: a << b & 0xFFFFFFFF,
     "shr.b32": lambda a, b: a >> b,
     "and.b32": lambda a, b: a & b,
+    "abs.f16x2": lambda a: a & 0x7FFF7FFF,
+    "prmt.b32": lambda a, b, picks: sum(pick(a | b << 32, picks >> 4 * byte & 15) << 8 * byte for byte in range(4)),
     "set.gt.u32.f16x2": lambda a, b: (-(halves(a) > halves(b + 0 * a)).short()).view(torch.int32).long(),
     "lop3.b32": lambda a, b, c, table: sum(
         (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in range(8) if table >> row & 1

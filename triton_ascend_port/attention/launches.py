@@ -16,7 +16,16 @@ from .kernels.attend import attention_kernel
 from .kernels.parts import Scratch, merge_parts_kernel, record_size
 from .operands import LENGTHS, Operands, Options, Shapes
 from .schedule import Demand, Kind
-from .storage import BYTES, broadcast_strides, cache_argument, lse_view, packing_of, plain_output, token_view
+from .storage import (
+    BYTES,
+    broadcast_strides,
+    cache_argument,
+    lse_view,
+    packing_of,
+    plain_output,
+    token_view,
+    with_fixed_strides,
+)
 
 _TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
@@ -191,7 +200,8 @@ def _keys_and_values(
     if page_table is not None:
         pages = Pages(page_table, page_table.stride(-1), k.shape[0], tl.constexpr(max(k.shape[1], 1)))
     same = shared and key.words.strides == value.words.strides and key.format[:5] == value.format[:5]
-    return KeysAndValues(key, value, rope, pages, tl.constexpr(same))
+    key, value = (with_fixed_strides(cache, pages is not None) for cache in (key, value))
+    return KeysAndValues(key, value, rope and with_fixed_strides(rope, pages is not None), pages, tl.constexpr(same))
 
 
 def _scoring(x: Operands, options: Options, shapes: Shapes, main_dim: int) -> Scoring:
@@ -292,7 +302,9 @@ def _launch(
         records = call.script.scratch(tiling.programs, record_size.fn(tiling.block_m, block_v))
         scratch = Scratch(records, tiling.programs, *map(tl.constexpr, (tiling.block_m, *each.merge_tile)))
     group, dtype = shapes.heads // shapes.key.heads, _TRITON_DTYPES[shapes.dtype]
-    spec = Spec._make(map(tl.constexpr, (*tiling[:2], group, dtype, shapes.value.dim, block_v, is_prefix)))
+    spec = Spec._make(
+        map(tl.constexpr, (*tiling[:2], group, dtype, shapes.value.dim, block_v, is_prefix, tiling.warps))
+    )
     call.script.launch(
         attention_kernel,
         (line[4],),
@@ -311,6 +323,7 @@ def _launch(
         SPEC=spec,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        maxnreg=plan.register_cap(tiling, call.card),
     )
     return None if earlier else scratch
 

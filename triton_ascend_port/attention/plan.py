@@ -130,6 +130,12 @@ def _tiling(shape: _Shape, footprint: Footprint, card: Card) -> Tiling:
     return Tiling(*shape[:3], stages, shape.residents * card.sm_count)
 
 
+def register_cap(tiles: Tiling, card: Card) -> int | None:
+    """What lets all the programs be resident together, where ptxas could take more."""
+    cap = 2048 * card.sm_count // (tiles.warps * tiles.programs) // 8 * 8
+    return cap if cap < 255 else None
+
+
 def heights(
     max_rows: int, mean_rows: int, group: int, mixed: bool, footprint: Footprint, card: Card
 ) -> tuple[Height, ...]:

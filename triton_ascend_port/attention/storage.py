@@ -147,6 +147,14 @@ def cache_argument(
     )
 
 
+def with_fixed_strides(cache: Cache, paged: bool) -> Cache:
+    """Makes constants of the strides that change with neither length nor batch, so that addresses cost no multiply."""
+    outer, token, *others = cache.words.strides
+    if paged or not 0 < outer < token:
+        token = tl.constexpr(token)
+    return cache._replace(words=View(cache.words.data, (tl.constexpr(outer) if paged else outer, token, *others)))
+
+
 def _format(packing: str, dim: int, run: int, scales: str, unit: int) -> Format:
     pieces = {"none": 1, "int4": 4}.get(packing, 2)
     words = dim // pieces

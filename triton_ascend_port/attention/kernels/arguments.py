@@ -25,6 +25,7 @@ class Spec(NamedTuple):
     VALUE_DIM: tl.constexpr
     BLOCK_V: tl.constexpr
     IS_PREFIX: tl.constexpr  # the keys are the shared prefix, and a tile's rows run across sequences
+    WARPS: tl.constexpr
 
 
 class Sizes(NamedTuple):

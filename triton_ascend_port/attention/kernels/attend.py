@@ -136,7 +136,7 @@ def _attend(
     queries = load_queries(query, kv, scoring, rows, tile.head, SPEC)
     if kv.pages is not None:
         faulty |= has_bad_page(kv.pages, source, start, end, status)
-    state = start_softmax(kv.value, SPEC.BLOCK_M)
+    state = start_softmax(kv.value, SPEC.BLOCK_M, SPEC.BLOCK_N)
     steps = tl.cdiv(end - start, SPEC.BLOCK_N)
     # Always one step: where the loop may be skipped, ptxas serialises every `wgmma` of a tile that is this wide.
     PADDED: tl.constexpr = SPEC.BLOCK_M >= 64 and SPEC.BLOCK_V >= 256
@@ -145,8 +145,8 @@ def _attend(
         tl.assume(steps > 0)
     for step in range(steps):
         first = start + step * SPEC.BLOCK_N
-        slots = find_slots(kv.pages, source, tl.arange(0, SPEC.BLOCK_N) + first, end)
-        key_block = load_block(kv.key, source, slots, SPEC.DTYPE, kv.VALUE_IS_KEY)
+        slots = find_slots(kv.pages, source, first, end, SPEC.BLOCK_N, band.first is None)
+        key_block = load_block(kv.key, source, slots, SPEC, kv.VALUE_IS_KEY)
         scores = score(queries, key_block, kv, scoring, source, slots, batch, SPEC)
         scores = apply_planes(scores, scoring, rows, sight, source.position + slots.keys)
         if (keys.open_start > first) | (open_end - SPEC.BLOCK_N < first):
@@ -156,7 +156,7 @@ def _attend(
         if kv.VALUE_IS_KEY:
             value_block = key_block
         else:
-            value_block = load_block(kv.value, source, slots, SPEC.DTYPE)
+            value_block = load_block(kv.value, source, slots, SPEC)
         state = update_softmax(state, scores, queries.factor, value_block, kv.value, scoring, source, slots, batch)
 
     out, lse = end_softmax(state, kv.value, tile.head, SPEC)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ...runtime import message_code, report
-from .arguments import Cache, Format, Pages, View
+from .arguments import Cache, Format, Pages, Spec, View
 from .widen import as_operand, widen
 
 _BAD_PAGE = message_code("page_table[{index}] names page {value}, which the cache does not have")
@@ -27,24 +27,40 @@ class Slots(NamedTuple):
     """Where a block of keys is stored."""
 
     keys: tl.tensor
-    live: tl.tensor  # the others may hold anything, NaN included, and are not read
+    count: tl.tensor  # the slots from here on may hold anything, NaN included, and are not read
     outer: tl.tensor  # the page, or the sequence
+    start: tl.tensor  # a key is token `start + inner` of it: a scalar, and what seldom changes from block to block
     inner: tl.tensor
 
 
 @triton.jit
-def find_slots(pages: Pages | None, source: Source, keys: tl.tensor, end: tl.tensor) -> Slots:
-    live = keys < end
-    if pages is not None:
-        unsigned = keys.to(tl.uint32)
-        entry = (unsigned // pages.SIZE).to(tl.int32) * pages.stride
-        page = tl.load(pages.table + source.table_row + entry, mask=live, other=0)
-        # One unsigned minimum keeps any entry inside the cache. `has_bad_page` finds it, outside the loop.
-        outer = tl.minimum(page.to(tl.uint32), tl.cast(pages.count - 1, tl.uint32)).to(tl.int32)
-        inner = (unsigned % pages.SIZE).to(tl.int32)
+def find_slots(
+    pages: Pages | None, source: Source, first: tl.tensor, end: tl.tensor, BLOCK: tl.constexpr, ALIGNED: tl.constexpr
+) -> Slots:
+    """Of `BLOCK` keys from `first`, which is a multiple of `BLOCK` if `ALIGNED`."""
+    place = tl.arange(0, BLOCK)
+    if pages is None:
+        outer, start, inner = source.sequence, source.token + first, place
+    elif ALIGNED and pages.SIZE % BLOCK == 0:
+        outer, start, inner = _load_pages(pages, source, first, 0, first < end), first % pages.SIZE, place
+    elif ALIGNED and BLOCK % pages.SIZE == 0:
+        later = tl.arange(0, BLOCK // pages.SIZE)
+        whole = _load_pages(pages, source, first, later, later * pages.SIZE < end - first)
+        outer = tl.broadcast_to(whole[:, None], (BLOCK // pages.SIZE, pages.SIZE)).reshape(BLOCK)
+        start, inner = 0, place % pages.SIZE
     else:
-        outer, inner = source.sequence, source.token + keys
-    return Slots(keys, live, outer.to(tl.int64), inner.to(tl.int64))
+        outer = _load_pages(pages, source, first + place, 0, place < end - first)
+        start, inner = 0, (first + place).to(tl.uint32) % pages.SIZE
+    return Slots(first + place, end - first, outer.to(tl.int64), tl.cast(start, tl.int64), inner.to(tl.int64))
+
+
+@triton.jit
+def _load_pages(pages: Pages, source: Source, key: tl.tensor, later: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """The page that comes `later` pages after the one that holds `key`."""
+    entry = (tl.cast(key, tl.uint32) // pages.SIZE).to(tl.int32)
+    page = tl.load(pages.table + source.table_row + entry * pages.stride + later * pages.stride, mask=live, other=0)
+    # One unsigned minimum keeps any entry inside the cache. `has_bad_page` finds it, outside the loop.
+    return tl.minimum(page.to(tl.uint32), tl.cast(pages.count - 1, tl.uint32))
 
 
 @triton.jit
@@ -78,30 +94,40 @@ def slot_pointers(view: View, outer: tl.tensor, inner: tl.tensor, head: tl.tenso
 
 
 @triton.jit
-def load_block(
-    cache: Cache, source: Source, slots: Slots, DTYPE: tl.constexpr, USED_TWICE: tl.constexpr = False
-) -> tl.tuple:
+def is_live(slots: Slots) -> tl.tensor:
+    return tl.arange(0, slots.keys.shape[0]) < slots.count
+
+
+@triton.jit
+def load_block(cache: Cache, source: Source, slots: Slots, SPEC: Spec, USED_TWICE: tl.constexpr = False) -> tl.tuple:
     """The stored values, not yet scaled, as a tuple of `[keys, words]` pieces.
 
     Words that two products use are widened once, as they arrive: otherwise Triton would not load them ahead.
     """
+    # The threads take ROUND keys at a time. Split there, a thread's keys share an address and a bound, plus constants.
+    KEY_BITS: tl.constexpr = cache.format.BLOCK * cache.words.data.dtype.element_ty.primitive_bitwidth
+    ROUND: tl.constexpr = max(128 * 32 * SPEC.WARPS // KEY_BITS, 1)
     if cache.directory is not None:
         entry = cache.directory + 3 * source.sequence
         units = tl.load(entry) + source.head * tl.load(entry + 2) + slots.inner * tl.load(entry + 1)
-        starts = cache.words.data + units * cache.format.UNIT
+        fixed = cache.words.data + units * cache.format.UNIT
+        moving = slots.start * tl.load(entry + 1) * cache.format.UNIT
     else:
-        starts = slot_pointers(cache.words, slots.outer, slots.inner, source.head)
-    live = slots.live[:, None]
+        fixed = slot_pointers(cache.words, 0, slots.inner & (ROUND - 1), source.head)
+        moving = slots.outer * cache.words.strides[0] + (slots.start + (slots.inner & -ROUND)) * cache.words.strides[1]
+        moving = moving[:, None]
+    place = tl.arange(0, SPEC.BLOCK_N)[:, None]
+    live = (place & -ROUND) < slots.count - (place & (ROUND - 1))
     if cache.format.WORDS < cache.format.BLOCK:
         live &= (tl.arange(0, cache.format.BLOCK) < cache.format.WORDS)[None, :]
-    words = tl.load(starts[:, None] + word_offsets(cache.words, cache.format)[None, :], mask=live, other=0.0)
+    words = tl.load(fixed[:, None] + word_offsets(cache.words, cache.format)[None, :] + moving, mask=live, other=0.0)
 
     pieces: tl.tuple = ()
     for piece in tl.static_range(cache.format.PIECES):
         if cache.format.PACKING == "none":
-            pieces += (as_operand(words, DTYPE),)
+            pieces += (as_operand(words, SPEC.DTYPE),)
         else:
-            pieces += (widen(words, cache.format.PACKING, piece, DTYPE, USED_TWICE),)
+            pieces += (widen(words, cache.format.PACKING, piece, SPEC.DTYPE, USED_TWICE),)
     return pieces
 
 
@@ -109,11 +135,11 @@ def load_block(
 def token_factors(view: View, source: Source, slots: Slots, batch: tl.tensor, SCALES: tl.constexpr) -> tl.tensor:
     """A scale or an offset for each key, to broadcast over a block of scores. `batch` is a scalar or a column."""
     if SCALES == "slot":
-        pointers = slot_pointers(view, slots.outer, slots.inner, source.head)[None, :]
+        pointers = slot_pointers(view, slots.outer, slots.start + slots.inner, source.head)[None, :]
     else:
         positions = (source.position + slots.keys).to(tl.int64)
         pointers = slot_pointers(view, batch.to(tl.int64), positions[None, :], source.head)
-    return tl.load(pointers, mask=slots.live[None, :], other=0.0).to(tl.float32)
+    return tl.load(pointers, mask=is_live(slots)[None, :], other=0.0).to(tl.float32)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from ...runtime import interpreted_as, message_code, report
 from .arguments import Band, Cache, KeysAndValues, LengthTables, Query, Scoring, Spec, View
-from .cache import Slots, Source, channel_factors, load_block, token_factors
+from .cache import Slots, Source, channel_factors, is_live, load_block, token_factors
 from .rows import KEYLESS, Rows, Sight, row_pointers
 from .sequences import Sequence, start_of
 from .widen import as_operand
@@ -115,7 +115,7 @@ def score(
     for piece in tl.static_range(1, len(keys)):
         scores = product(queries.pieces[piece], keys[piece].T, scores)
     if scoring.ROPE != "none":
-        rope = load_block(kv.rope, source, slots, SPEC.DTYPE)[0].T
+        rope = load_block(kv.rope, source, slots, SPEC)[0].T
     if scoring.ROPE == "scaled" and SPEC.BLOCK_M == 64 and SPEC.BLOCK_V > 256:
         # Two warpgroups share these rows. Triton splits a product between them only if it does not feed another.
         scores = tl.fma(product(queries.rope, rope, None), 1.0, scores)
@@ -167,9 +167,11 @@ def apply_band(scores: tl.tensor, band: Band, sight: Sight, first: tl.tensor) ->
     """Hide the keys outside each row's range, in a block that starts at key `first`."""
     first = _pinned(first)  # else LLVM flattens the caller's branch, and every block pays for the mask
     column = tl.arange(0, scores.shape[1])[None, :]
-    visible = column < (sight.high - first)[:, None]
+    # Two bits of a column come from the lane. The rest is then a constant, and needs no register.
+    column, first = column & ~6, first + (column & 6)
+    visible = column < sight.high[:, None] - first
     if band.first is not None:
-        visible &= column >= (sight.low - first)[:, None]
+        visible &= column >= sight.low[:, None] - first
     return tl.where(visible, scores, -float("inf"))
 
 
@@ -199,7 +201,7 @@ def apply_tree(
     scores: tl.tensor, scoring: Scoring, tree: Tree, rows: Rows, query: tl.tensor, slots: Slots
 ) -> tl.tensor:
     column = slots.keys - tree.first_key
-    live = (rows.kind >= KEYLESS)[:, None] & (slots.live & (column >= 0) & ~tree.faulty)[None, :]
+    live = (rows.kind >= KEYLESS)[:, None] & (is_live(slots) & (column >= 0) & ~tree.faulty)[None, :]
     starts = scoring.tree.data + tree.start + query.to(tl.int64) * tree.row_stride
     pointers = starts[:, None] + column[None, :] * scoring.tree.strides[len(scoring.tree.strides) - 1]
     return _hide(scores, tl.load(pointers, mask=live, other=0 if scoring.MASK_HIDES else 1), scoring.MASK_HIDES)

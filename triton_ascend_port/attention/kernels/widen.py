@@ -16,16 +16,16 @@ def widening_ptx(packing: str, piece: int, bf16: bool) -> str:
     """PTX from two words in `$1` to field `piece` of each, as two floats in `$0`."""
     both = 0x10001
 
-    def and_xor(target: str, source: str, mask: int, flip: int | str) -> str:
-        return f"lop3.b32 {target}, {source}, {mask * both}, {flip if isinstance(flip, str) else flip * both}, 0x6A;"
+    def and_xor(target: str, source: str, mask: int, flip: int) -> str:
+        return f"lop3.b32 {target}, {source}, {mask * both}, {flip * both}, 0x6A;"
 
     if packing == "e4m3":
-        # Put the exponent and mantissa where the wide type has them, then correct the exponent's bias.
+        # Extend each byte's sign, put exponent and mantissa where the wide type has them, and correct the bias.
         gap, rebias = (4, 0x7B80) if bf16 else (1, 0x5C00)
+        body = f"prmt.b32 a, $1, 0, {0xA280 + 0x1111 * piece}; shl.b32 a, a, {8 - gap};"
+        body += f"and.b32 a, a, {(0x8000 | 0x7F00 >> gap) * both}; abs.f16x2 c, a;"
         # Past 448 lies only the NaN code. A comparison that holds gives all ones, which is a NaN to add.
-        body = f"shl.b32 b, $1, {8 - 8 * piece}; shr.b32 a, b, {gap}; and.b32 c, a, {(0x7F00 >> gap) * both};"
-        body += and_xor("a", "b", 0x8000, "c") + f"mov.b32 b, {(0x7E00 >> gap) * both}; set.gt.u32.f16x2 b, c, b;"
-        body += f"mov.b32 c, {rebias * both};"
+        body += f"mov.b32 b, {(0x7E00 >> gap) * both}; set.gt.u32.f16x2 b, c, b; mov.b32 c, {rebias * both};"
     else:
         # Under this exponent the mantissa counts in ones. The sign bit weighs negative: (base + rest) - (base + sign).
         bits = 4 if packing == "int4" else 8
