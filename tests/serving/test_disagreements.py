@@ -7,6 +7,9 @@ import torch
 
 import triton_ascend_port as tap
 from tests.collectives.test_work import row_sum_kernel
+from tests.dispatch.rig import expected, tokens_of
+from tests.npu.test_tokens import H, windows
+from tests.npu.test_tokens import Rank as NpuRank
 from tests.serving.operators import COLLECTIVES, member, opened, quick
 from triton_ascend_port import npu
 from triton_ascend_port.nn import ColumnParallelLinear, RowParallelLinear, SparseLinear
@@ -41,6 +44,52 @@ def test_hosts_that_meet_for_different_things_say_so():
     def main(group):
         with pytest.raises(tap.PeerMismatchError, match=r"(?=.*make a window)(?=.*reach a barrier)"):
             tap.SymmetricBuffer(8, group, device="cpu") if group.rank() else host_barrier(group)
+
+    run_local(main, 2, "cpu")
+
+
+def send_with(me, tokens, dtype=torch.bfloat16, hidden=H, pitch=None):
+    me.inbox[-1] = pitch or me.inbox[-1]
+    me.send(tokens._replace(x=tokens.x[:, :hidden].to(dtype)))
+
+
+@pytest.mark.parametrize(
+    ("difference", "shown"),
+    [({"dtype": torch.float16}, "torch.float16"), ({"hidden": 40}, "hidden=40"), ({"pitch": 64}, "3, 64]")],
+)
+def test_npu_tokens_that_were_sent_in_another_layout_are_never_read(difference, shown):
+    with windows([1 << 14] * 2, torch.device("cpu")) as ranks:
+        worker, server = (NpuRank(*rank, 1) for rank in zip(*ranks, strict=True))
+        send_with(worker, tokens := tokens_of(0, 1, "cpu"), **difference)
+        for _ in range(2):
+            with pytest.raises(tap.PeerMismatchError, match=rf"the tokens, rank 1 has .* rank 0 has .*{shown}"):
+                server.serve()
+        with pytest.raises(tap.PeerMismatchError, match="ranks 1 and 0 made different calls"):
+            worker.combine(tokens.weights)
+
+
+def test_npu_results_that_were_returned_in_another_layout_are_never_read():
+    with windows([1 << 14] * 2, torch.device("cpu")) as ranks:
+        worker, server = (NpuRank(*rank, 1) for rank in zip(*ranks, strict=True))
+        server.returns[-1] = 56
+        worker.send(tokens := tokens_of(0, 1, "cpu"))
+        server.serve()
+        with pytest.raises(tap.PeerMismatchError, match=r"the results, rank 0 has .*3, 64\].* rank 1 has .*3, 56\]"):
+            worker.combine(tokens.weights)
+
+
+def test_npu_ranks_may_change_layout_together_and_with_a_new_window():
+    def main(group):
+        for layouts in [(False, True), (True,)]:
+            window = npu.open_window(group, 1 << 14, device="cpu")
+            for int8 in layouts:
+                me, tokens = NpuRank(group, window, 1, int8=int8), tokens_of(0, 1, "cpu")
+                if me.attends:
+                    me.send(tokens)
+                    assert torch.equal(me.combine(tokens.weights), expected(tokens, int8=int8))
+                else:
+                    me.serve()
+        npu.close_window(group)
 
     run_local(main, 2, "cpu")
 

@@ -114,6 +114,9 @@ REMOVALS = {
     "comparing headers": Removal(
         ROUNDS, "real & differs", "real & differs & ~real", "serving/test_disagreements.py -k both_named"
     ),
+    "comparing layouts": Removal(
+        "npu/agreement.py", "theirs != mine", "False", "serving/test_disagreements.py -k results_that"
+    ),
     "counting refusals": Removal(
         CHANNEL,
         "REFUSALS, count,",

@@ -22,7 +22,8 @@ class FfnContext:
     """An FFN rank's layout and cursor."""
 
     def __init__(self, opened: OpenWindow, layout: InboxLayout) -> None:
-        self.window, self.layout = opened.window, layout  # in bytes
+        self.window, self.agreement = opened.window, opened.agreement
+        self.layout = layout  # in bytes
         self.turn, self.claimed = Turn(self.window.device, "this schedule_context"), False
         fill_records(self.window, layout)
         claims, tickets = self.window.zeros(layout.workers), self.window.zeros(2)
@@ -47,7 +48,7 @@ class AttentionContext:
     """An attention rank's layout and cursor."""
 
     def __init__(self, opened: OpenWindow, layout: ReturnLayout) -> None:
-        self.window, self.layout, self.links = opened.window, layout, opened.links
+        self.window, self.agreement, self.layout, self.links = opened.window, opened.agreement, layout, opened.links
         self.turn = Turn(self.window.device, "this schedule_context")
         self.sender = opened.sender(layout.micro_batches, layout.capacity, layout.slots)
         self.cursor, self.tickets = self.window.tensor([layout.micro_batches - 1]), self.window.zeros(2)

@@ -115,6 +115,7 @@ def _write_send(
         window.require(peer, layout.nbytes, "FFN")
     window.require(rank, return_layout(micro_batches, capacity, slots, 0).nbytes, "attention")
 
+    opened.agreement.state("the tokens", shape=list(layout[:5]), hidden=hidden, dtype=torch.int8 if int8 else x.dtype)
     sender, options = opened.sender(micro_batches, capacity, slots), SendOptions(experts, int8, synchronous, True)
     send_tokens(
         script, window, layout, sender, options, opened.ranks[first:end], table, x[0], expert_ids[0],
@@ -178,6 +179,7 @@ def _write_batching(
         raise ValueError(f"layer_num must divide expert_num, {expert_num}, got {layer_num}")
     layout = inbox_layout(workers, micro_batches, capacity, slots, pitch // dtype.itemsize, dtype.itemsize)
     rule = context.rule(workers) if check_int("need_schedule", need_schedule, 0, 1) else None
+    context.agreement.state("the tokens", shape=list(layout[:5]), hidden=hidden, dtype=dtype)
     rows = workers * capacity * slots
     batch_rows(script, context.window, layout, context.round_robin, rule, keys, -1, rows, hidden, dtype)
     if dtype != torch.int8:
@@ -225,6 +227,7 @@ def _write_return(script: Script, x: Tensor, *others: Any) -> None:
     layout, buffer = return_layout(*outer, pitch), window.buffer
     peers = (rank for rank in range(world) if rank != buffer.rank)
     window.require(max(peers, key=buffer.sizes.__getitem__), layout.nbytes, "attention")
+    opened.agreement.state("the results", shape=list(layout[:4]), hidden=x.shape[1], dtype=x.dtype)
     return_rows(script, window, layout, x, origins, count, table)
 
 
@@ -268,6 +271,7 @@ def _write_combine(
     hidden = check_int("hidden_size", hidden_size, 1, layout.pitch)
     y = script.scratch(tokens, hidden, dtype=_TOKEN_DTYPES[check_int("token_dtype", token_dtype, 0, 1)])
     step, next_layer = check_int("need_schedule", need_schedule, 0, 1), script.scratch(1, dtype=torch.int32)
+    context.agreement.state("the results", shape=list(layout[:4]), hidden=hidden, dtype=y.dtype)
     rota = Rota(script.keep(context.cursor), script.keep(context.tickets), layer_id, next_layer)
     combine_rows(script, context.window, layout, context.sender, scales, y, step, rota)
 

@@ -7,14 +7,15 @@ import torch
 from ..dispatch.send import Sender
 from ..dispatch.window import Window
 from ..runtime.checks import check_int
-from ..symmetric import Group, SymmetricBuffer, host_barrier, resolve_group
+from ..symmetric import Group, SymmetricBuffer, resolve_group
+from .agreement import Agreement
 
 
 class OpenWindow:
     """A window, and the state that the operators on it share."""
 
-    def __init__(self, window: Window, links: list[torch.Tensor | None]) -> None:
-        self.window, self.links = window, links
+    def __init__(self, window: Window, agreement: Agreement, links: list[torch.Tensor | None]) -> None:
+        self.window, self.agreement, self.links = window, agreement, links
         self.ranks = window.tensor(range(window.buffer.world))
         self._senders: dict[tuple[int, int, int], Sender] = {}
 
@@ -55,8 +56,7 @@ def open_window(
         window = Window(SymmetricBuffer(nbytes, group, device=device, timeout=timeout), check_slots)
     else:
         window = Window.over(buffer, group, check_slots, device, timeout)
-        host_barrier(group, buffer.timeout)
-    opened = OpenWindow(window, [])
+    opened = OpenWindow(window, Agreement(group, window.buffer), [])
     close_window(group)
     _windows[group], _links[group.group_name] = opened, opened.links
     return window.buffer.local

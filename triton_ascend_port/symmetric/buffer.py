@@ -117,7 +117,13 @@ class SymmetricBuffer(Watched):
     def abandon(self) -> None:
         """Fault the window on every rank, because this one cannot finish what it has begun."""
         self._require_open()
-        launch(_abandon_kernel, (1,), self.device, self._peers, num_warps=1)
+        launch(_abandon_kernel, (1,), self.device, self._peers, ABANDONED, self.rank, num_warps=1)
+
+    def disagree(self, peer: int, detail: str) -> None:
+        """Fault the window on every rank and raise, because the host has found that `peer` made a different call."""
+        launch(_abandon_kernel, (1,), self.device, self.peers(), MISMATCH, peer, num_warps=1)
+        self._error = PeerMismatchError, f"ranks {self.rank} and {peer} made different calls: {detail}"
+        self.check()
 
     def close(self) -> None:
         """Unmap the memory, without waiting for any peer. Graphs that use the buffer become invalid.
@@ -179,7 +185,7 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-@triton.jit
-def _abandon_kernel(peers: Peers) -> None:
+@triton.jit(do_not_specialize=["peer"])
+def _abandon_kernel(peers: Peers, KIND: tl.constexpr, peer: tl.tensor) -> None:
     rank = tl.load(peers.control + RANK)
-    spread_fault(peers, pack_fault(ABANDONED, 0, rank, rank, tl.load(peers.control + EPOCH)))
+    spread_fault(peers, pack_fault(KIND, 0, rank, peer, tl.load(peers.control + EPOCH)))
