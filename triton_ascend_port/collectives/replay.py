@@ -34,7 +34,7 @@ def run_or_repeat(call: Collective, options: tuple, inputs: Sequence[Any], body:
         call.open(device)
         if recipe is _SEEN_ONCE or recipe.timeout != call.peers.timeout:  # the group's, which may change
             recipe = call.recipes[key] = _rehearse(call, inputs, body) or _UNREPEATABLE
-        if recipe is not _UNREPEATABLE:
+        if isinstance(recipe, Recipe):
             return recipe.run(call, inputs, device)
     results = body(call, inputs)
     if recipe is None and call.relay is None:

@@ -4,7 +4,8 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from triton.runtime.jit import JITFunction
@@ -70,12 +71,13 @@ def launches_run() -> bool:
     return diversion is None or (isinstance(diversion, _Postponed) and diversion.will_run)
 
 
-class _Postponed(NamedTuple):
+@dataclass(frozen=True)
+class _Postponed:
     launches: list
     will_run: bool
 
-    def __call__(self, *launched: Any) -> None:
-        self.launches.append(launched)
+    def __call__(self, kernel: JITFunction, grid: Sequence[int], args: tuple, options: dict[str, Any]) -> None:
+        self.launches.append((kernel, grid, args, options))
 
 
 def postponed(launches: list) -> contextlib.AbstractContextManager[None]:

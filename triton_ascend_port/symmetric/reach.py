@@ -36,7 +36,7 @@ class _Whereabouts(NamedTuple):
     token: str  # what the file holds
     folder: list[int]  # the identity of the temporary directory
     gpu: str | None  # a UUID
-    index: int | None
+    gpu_index: int | None
 
 
 def gpu_obstacle(first: int, second: int) -> str | None:
@@ -114,16 +114,16 @@ def _obstacle_between(mine: _Whereabouts, theirs: _Whereabouts) -> str | None:
         return (
             f"torchrun started them as nodes {mine.agent} and {theirs.agent} ({TRANSPORT_VARIABLE}=window joins them)"
         )
-    if mine.index is None or theirs.index is None:
+    if mine.gpu_index is None or theirs.gpu_index is None:
         return None
     if mine.folder != theirs.folder:
         return "they have different temporary directories, and torch passes GPU memory through sockets there"
     visible = [_uuid(index) for index in range(torch.cuda.device_count())]
     if theirs.gpu not in visible:
         return "its GPU is hidden from this rank (give every rank the same CUDA_VISIBLE_DEVICES)"
-    if mine.index == theirs.index and os.environ.get(_SHARING_VARIABLE) != "1":
-        return f"both use cuda:{mine.index}, which torch allows only with {_SHARING_VARIABLE}=1"
-    return gpu_obstacle(mine.index, visible.index(theirs.gpu))
+    if mine.gpu_index == theirs.gpu_index and os.environ.get(_SHARING_VARIABLE) != "1":
+        return f"both use cuda:{mine.gpu_index}, which torch allows only with {_SHARING_VARIABLE}=1"
+    return gpu_obstacle(mine.gpu_index, visible.index(theirs.gpu))
 
 
 def _can_read(theirs: _Whereabouts) -> bool:

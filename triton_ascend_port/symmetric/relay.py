@@ -95,7 +95,7 @@ def _move(
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Not a view, which would still be an inference tensor."""
     flat = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return flat.set_(tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize, (tensor.nbytes,))
+    return flat.set_(tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize, (tensor.nbytes,), (1,))
 
 
 @triton.jit
