@@ -6,6 +6,7 @@ import torch
 import triton_ascend_port as tap
 from perf.attention import cases
 from perf.resources import compile_case
+from tests.support.ptx import early_accesses
 from triton_ascend_port.runtime import capture
 
 pytestmark = pytest.mark.compiles
@@ -25,6 +26,7 @@ def key_loop(binary):
 def test_hot_loops_on_hopper(name):
     binaries = compile_case(KEY_CASES[name], 90)
     assert not any(binary.spills_in_loop for binary in binaries)
+    assert not any(early_accesses(binary.ptx) for binary in binaries if binary.compiled.metadata.launch_pdl)
     attention = [binary for binary in binaries if binary.name == "attention_kernel"]
     assert attention[0].mma[0].startswith("HGMMA" if "prefill" in name or "prefix" in name else "HMMA")
     for binary in attention:

@@ -302,9 +302,8 @@ def _launch(
         records = call.script.scratch(tiling.programs, record_size.fn(tiling.block_m, block_v))
         scratch = Scratch(records, tiling.programs, *map(tl.constexpr, (tiling.block_m, *each.merge_tile)))
     group, dtype = shapes.heads // shapes.key.heads, _TRITON_DTYPES[shapes.dtype]
-    spec = Spec._make(
-        map(tl.constexpr, (*tiling[:2], group, dtype, shapes.value.dim, block_v, is_prefix, tiling.warps))
-    )
+    chained = call.card.chains and scratch is not None
+    constants = *tiling[:2], group, dtype, shapes.value.dim, block_v, is_prefix, tiling.warps, chained
     call.script.launch(
         attention_kernel,
         (line[4],),
@@ -320,10 +319,11 @@ def _launch(
         *line[:4],
         *sizes,
         *shapes[3:6],
-        SPEC=spec,
+        SPEC=Spec._make(map(tl.constexpr, constants)),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         maxnreg=plan.register_cap(tiling, call.card),
+        launch_pdl=chained,
     )
     return None if earlier else scratch
 
@@ -331,5 +331,5 @@ def _launch(
 def _merge(call: _Call, kv: KeysAndValues, output: Output, scratch: Scratch | None) -> None:
     if scratch is not None:
         grid = (scratch.BLOCK_M.value // scratch.ROWS.value, scratch.programs)
-        sizes = {"DIM": call.shapes.value.dim, "BLOCK_V": _width(kv.value)}
-        call.script.launch(merge_parts_kernel, grid, scratch, output, **sizes)
+        sizes, early = {"DIM": call.shapes.value.dim, "BLOCK_V": _width(kv.value)}, call.card.chains
+        call.script.launch(merge_parts_kernel, grid, scratch, output, **sizes, CHAINED=early, launch_pdl=early)

@@ -11,12 +11,13 @@ import triton
 import triton.language as tl
 
 from ..runtime import describe, next_power_of_2
+from ..runtime.chaining import wait_for_previous_kernel
 from ..runtime.script import Script
 from ..symmetric import Peers, healthy, leave, local_ptr
 from ..symmetric.device import keep_bits
 from .claim import ClaimRule, Receiver, read_claim
 from .layout import CLOSED, EMPTY, InboxLayout, local_record, scale_bytes
-from .rows import plan_rows, wait_for_previous_kernel
+from .rows import plan_rows
 from .sorting import ENTRY, SOURCE, Keys, sort_entries
 from .window import Window
 
@@ -56,7 +57,7 @@ def batch_rows(
         script.scratch(max_rows) if dtype == torch.int8 else None,
     )
     sort_entries(script, window, layout, receiver, rule, keys, micro_batch, out.offsets, out.origins, out.layer)
-    plan, early = plan_rows(hidden, window.device, warps_per_sm=48), describe(window.device).arch >= 90
+    plan, early = plan_rows(hidden, window.device, warps_per_sm=48), describe(window.device).chains
     script.launch(
         _gather_kernel, (min(max(max_rows, 1), plan.programs),),
         script.keep(window.buffer.peers()), script.keep(receiver), out, max_rows, layout, keys, hidden, plan.block,

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..runtime import describe, interpreted_as, next_power_of_2
+from ..runtime import describe, next_power_of_2
 
 
 class RowPlan(NamedTuple):
@@ -22,20 +21,6 @@ def plan_rows(hidden: int, device: torch.device, warps_per_sm: int) -> RowPlan:
     block = next_power_of_2(hidden)
     warps = min(max(block // 1024, 1), 16)
     return RowPlan(block, warps, sm_count * min(max(warps_per_sm // warps, 1), 6))
-
-
-@interpreted_as(lambda: None)
-@triton.jit
-def let_next_kernel_start() -> None:
-    """If that one has `launch_pdl`. Needs sm_90 or newer."""
-    gdc_launch_dependents()
-
-
-@interpreted_as(lambda: None)
-@triton.jit
-def wait_for_previous_kernel() -> None:
-    """A kernel with `launch_pdl` touches no memory before this."""
-    gdc_wait()
 
 
 @triton.jit

@@ -12,11 +12,12 @@ import triton
 import triton.language as tl
 
 from ..runtime import cdiv, describe, message_code, next_power_of_2, report, status_word
+from ..runtime.chaining import let_next_kernel_start
 from ..runtime.script import Script
 from ..symmetric import Peers, healthy, local_ptr, peer_ptr, signal, take_ticket
 from .claim import ClaimRule, Receiver, await_claim, choose, noted_rank, publish, read_claim
 from .layout import DROPPED, EMPTY, EXPERT_BITS, EXPERT_MASK, FIRST_EMPTY, InboxLayout
-from .rows import lane_of, let_next_kernel_start, within
+from .rows import lane_of, within
 from .window import Window
 
 _BAD_EXPERT = message_code(
@@ -64,7 +65,7 @@ def sort_entries(
         _sort_kernel, (cdiv(keys.experts + 1, owned),),
         keep(window.buffer.peers()), keep(window.room), keep(status_word(window.device, deferred=True)), keep(receiver),
         offsets, origins, layer, origins.shape[1], micro_batch, layout, rule, keys,
-        next_power_of_2(layout.workers), most_runs, owned, next_power_of_2(owned), card.arch >= 90,
+        next_power_of_2(layout.workers), most_runs, owned, next_power_of_2(owned), card.chains,
         num_warps=_THREADS.value // 32, maxnreg=168,
     )  # fmt: skip
 

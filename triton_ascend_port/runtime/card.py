@@ -21,6 +21,11 @@ class Card(NamedTuple):
     interpreted: bool = False
     table: Table | None = None
 
+    @property
+    def chains(self) -> bool:
+        """Whether a kernel may start before the previous one has ended; see `runtime.chaining`."""
+        return self.arch >= 90
+
     def choose(self, default: Choice, candidates: Callable[[], Iterable[Choice]], kernel: str, **bucket: int) -> Choice:
         """The table's pick among `candidates()` for a kernel and a bucket of problems, else `default`."""
         if self.table is None or self.table.sm_count != self.sm_count:  # it says nothing of a share of the SMs

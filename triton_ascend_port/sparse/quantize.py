@@ -9,10 +9,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents
 
 from ..gemm.quantized import divide_rows, peak_magnitude, round_to_int8
 from ..runtime import Card, cdiv, describe, next_power_of_2, round_up
+from ..runtime.chaining import let_next_kernel_start
 from ..runtime.checks import FLOATS, check_dtype, check_tensor, common_device
 from ..runtime.operators import register
 from ..runtime.script import Memo, Script, layouts_of, same_start, stand_in
@@ -119,7 +119,7 @@ def _script(
         ROWS=rows,
         COLUMNS=columns,
         HELD=held,
-        RELEASE_NEXT=card.arch >= 90 and not card.interpreted,
+        RELEASE_NEXT=card.chains,
         num_warps=min(32, max(4, rows * columns // 512)),
     )
     return script, rows
@@ -162,7 +162,7 @@ def quantize_kernel(
     RELEASE_NEXT: tl.constexpr,
 ) -> None:
     if RELEASE_NEXT:
-        gdc_launch_dependents()  # the matmul may set itself up meanwhile; it waits before it reads anything
+        let_next_kernel_start()  # the matmul may set itself up meanwhile; it waits before it reads anything
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     rows, live, column = x + row * row_stride, row < m, tl.arange(0, COLUMNS)
 

@@ -26,6 +26,7 @@ class Spec(NamedTuple):
     BLOCK_V: tl.constexpr
     IS_PREFIX: tl.constexpr  # the keys are the shared prefix, and a tile's rows run across sequences
     WARPS: tl.constexpr
+    CHAINED: tl.constexpr  # it starts early, and so may the merge
 
 
 class Sizes(NamedTuple):

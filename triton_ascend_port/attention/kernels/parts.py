@@ -12,6 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ...runtime.chaining import wait_for_previous_kernel
 from .arguments import Output, Spec
 from .output import finish
 from .rows import ABSENT, Rows
@@ -74,8 +75,12 @@ def store_part_count(records: tl.tensor, count: tl.tensor, BLOCK_M: tl.constexpr
 
 
 @triton.jit
-def merge_parts_kernel(scratch: Scratch, output: Output, DIM: tl.constexpr, BLOCK_V: tl.constexpr) -> None:
+def merge_parts_kernel(
+    scratch: Scratch, output: Output, DIM: tl.constexpr, BLOCK_V: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
     """The grid is (row chunks, programs)."""
+    if CHAINED:
+        wait_for_previous_kernel()
     _merge(scratch, tl.program_id(1), tl.program_id(0), output, DIM, BLOCK_V)
 
 
