@@ -1,4 +1,4 @@
-"""Runs the Python examples of the README and the docs.
+"""Runs the Python examples of the README and the docs, and follows their links.
 
 A page's blocks run as one script. A block whose first line is `# torchrun` runs alone, on two ranks. A fragment that
 cannot run is fenced as `py`.
@@ -15,10 +15,11 @@ import pytest
 from triton_ascend_port.demos.ranks import LOOPBACK, torchrun_arguments
 
 ROOT = Path(__file__).parent.parent
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def scripts():
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+    for page in PAGES:
         blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
         if plain := [block for block in blocks if not block.startswith("# torchrun")]:
             yield pytest.param("\n".join(plain), [], id=page.name)
@@ -32,3 +33,18 @@ def test_example(source, launcher, tmp_path):
     (tmp_path / "example.py").write_text(source)
     environment = {**os.environ, **LOOPBACK, "PYTHONPATH": str(ROOT)}
     subprocess.run([sys.executable, *launcher, "example.py"], cwd=tmp_path, env=environment, check=True, timeout=600)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.S)
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link

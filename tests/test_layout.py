@@ -53,3 +53,14 @@ def test_one_package_holds(pattern, home):
     users = [name for name, path in FILES.items() if re.search(pattern, path.read_text())]
     assert users
     assert [name for name in users if not name.startswith(home)] == []
+
+
+def test_every_public_name_has_a_docstring():
+    from triton_ascend_port import npu
+    from triton_ascend_port.integrations import transformers
+
+    for module in (triton_ascend_port, triton_ascend_port.nn, npu, transformers):
+        for name in module.__all__:
+            doc = getattr(module, name).__doc__
+            assert doc, f"{module.__name__}.{name}"
+            assert not doc.startswith(f"{name}("), f"{module.__name__}.{name} has only a generated docstring"

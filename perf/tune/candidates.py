@@ -75,10 +75,11 @@ def compiling(cases: list[Case], card: Card, tiny: bool, workers: int) -> Iterat
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))  # CUDA does not survive a fork
 
     def job(case: Case, question: Question) -> Job:
-        submit = functools.partial(pool.submit, _compile, name_of(case), tiny, case.ranks)
+        build = functools.partial(_compile, name_of(case), tiny, case.ranks)
         key, default, candidates = question
         answers = {default: None} | {each: each for each in candidates if each != default}
-        return Job(case, question, {each: submit(answering(card, key, answers[each], {})) for each in answers})
+        futures = {each: pool.submit(build, answering(card, key, answers[each], {})) for each in answers}
+        return Job(case, question, futures)
 
     try:
         yield [job(case, question) for case in cases for question in questions_of(case, card)]
