@@ -23,6 +23,8 @@ from torch._library.effects import EffectType
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves
 
+from .written_views import mending_inductor
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 NAMESPACE = "triton_ascend_port"
@@ -84,7 +86,7 @@ def _define(name: str, function: Callable, fake: Callable, writes: Sequence[str]
     tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
     _library.define(schema, tags=tags if capturable else [*tags, torch.Tag.cudagraph_unsafe])
     _library.impl(name, function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
+    torch.library.register_fake(f"{NAMESPACE}::{name}", mending_inductor(fake) if writes else fake, lib=_library)
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
