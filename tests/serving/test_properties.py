@@ -52,7 +52,7 @@ def test_a_window_is_reused_with_no_race(name):
 
 
 def refused(me):
-    with pytest.raises(ValueError, match="x must be"):
+    with pytest.raises(TypeError, match="x must be"):
         tap.all_reduce(torch.ones(4, dtype=torch.int8), me.group)
 
 

@@ -61,7 +61,20 @@ BARRIERS = {
     "credit's barrier": Removal(
         ROUNDS, "tl.debug_barrier()\n    tl.atomic_add(tallies", "tl.atomic_add(tallies", compiling("ring 4096")
     ),
-    "leave's barrier": Removal(DEVICE, "tl.debug_barrier()\n    if PUBLISH", "if PUBLISH", compiling(EXCHANGE)),
+    **{
+        f"{name}'s barrier": Removal(
+            DEVICE,
+            f"tl.debug_barrier()\n    {next_line}",
+            next_line,
+            f"symmetric/test_device.py::test_a_release_brings_its_own_barrier[{name}]",
+        )
+        for name, next_line in {
+            "signal_locally": "tl.atomic_xchg",
+            "set_bits": "return tl.atomic_or",
+            "keep_bits": "tl.atomic_and",
+            "leave": "if PUBLISH",
+        }.items()
+    },
 }
 
 REMOVALS = {
@@ -96,8 +109,8 @@ REMOVALS = {
         "left == 0",
         "symmetric/test_device.py::test_the_last_to_leave_sees_all_work_and_the_last_ticket_does_not",
     ),
-    "the two halves": Removal(ROUNDS, "(epoch & 1) * call", "(epoch & 0) * call", racing(SUM)),
-    "the count of rounds": Removal(ROUNDS, "EPOCH, now.epoch + 1", "EPOCH, now.epoch", f"{REPLAYED}[push]"),
+    "the two halves": Removal(ROUNDS, "(epoch & 1) * call", "(epoch & 0) * call", racing(GATHER)),
+    "the count of rounds": Removal(ROUNDS, "EPOCH, now.epoch + 1", "EPOCH, now.epoch", racing(GATHER)),
     "its width": Removal(
         ROUNDS,
         "EPOCH, now.epoch + 1",

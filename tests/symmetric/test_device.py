@@ -11,7 +11,8 @@ import triton_ascend_port as tap
 from tests.support import ptx
 from tests.symmetric.gather import A_CHUNK, gather
 from triton_ascend_port.runtime import capture, interleaved, launch
-from triton_ascend_port.symmetric import LocalRank, leave, local_ptr, take_ticket, wait_all
+from triton_ascend_port.symmetric import LocalRank, leave, local_ptr, signal, take_ticket, wait_all
+from triton_ascend_port.symmetric.device import keep_bits, set_bits, signal_locally
 
 
 @triton.jit
@@ -72,6 +73,22 @@ def test_ordering_and_width_in_ptx(arch):
     assert ptx.unfenced_releases(code) == []
     assert re.search(r"ld\.[\w.]*(sys\.acquire|acquire\.sys)", code)
     assert set(ptx.store_widths(code)) == {128, 64}  # data, and control words
+
+
+@triton.jit
+def releasing_kernel(data, flag, RELEASE: tl.constexpr):
+    tl.store(data + tl.arange(0, 512), 1)
+    RELEASE(flag, 1)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("release", [signal, signal_locally, set_bits, keep_bits, leave], ids=lambda f: f.__name__)
+def test_a_release_brings_its_own_barrier(release):
+    data = torch.empty(512, dtype=torch.int32, device="meta")
+    with capture(90) as launches:
+        launch(releasing_kernel, (2,), data.device, data, torch.empty_like(data), release)
+    assert ptx.releases(launches[0].binary.ptx)
+    assert ptx.unfenced_releases(launches[0].binary.ptx) == []
 
 
 @pytest.mark.compiles

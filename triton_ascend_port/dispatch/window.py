@@ -49,7 +49,7 @@ class Window:
         for name, layout in zip(names, layouts, strict=True):
             if layout is not None and layout[3] != self.device:
                 raise ValueError(f"{name} is on {layout[3]}, but the window is on {self.device}: move {name} there")
-        inputs = stand_ins(names, layouts) if any(layouts) else list(layouts)
+        inputs: list[Any] = stand_ins(names, layouts) if any(layouts) else list(layouts)
         script = _WindowScript(self.buffer, inputs, numbers)
         write(script, *inputs, *options)
         return self._scripts.keep(key, script) if _immutable(options) else script
