@@ -87,6 +87,18 @@ def test_one_compiled_round_serves_any_count(kind, backend, device):
         settle(device)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS[:2])
+def test_the_compilers_own_graphs_run_each_leg_once_a_round(kind, device):
+    with loop_through(kind, device) as loop:
+        compiled = torch.compile(loop.round, fullgraph=True, mode="reduce-overhead")
+        for seed in range(5):  # it warms up, records, and then replays
+            inputs = inputs_of(seed, device, idle=seed % 3)
+            torch.compiler.cudagraph_mark_step_begin()
+            loop.assert_right(compiled(*inputs), *inputs)
+        settle(device)
+
+
 @pytest.mark.interpreter
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("kind", ["tap", "npu with schedulers"])
