@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, overload
 
 from torch import Tensor
 
@@ -15,7 +15,6 @@ from .registered import run_as_operator
 from .schedule import AttentionSchedule, tables_behind
 
 Keys = Tensor | Quantized | Sequence[Tensor]
-Option = TypeVar("Option")
 
 TALL_ROWS = 128  # longer queries get the same tiles
 
@@ -93,7 +92,7 @@ def fused_attention(  # type: ignore[misc]
     """
     handle = None
     if isinstance(lengths, AttentionSchedule):
-        lengths, handle = lengths._lengths, lengths._handle
+        handle, lengths = lengths._handle, lengths._lengths
     call = flatten(
         q, k, v, causal, window, scale, softcap, lengths, page_table, mask, bias, sinks, rope, prefix,
         probability_scale, quantize_out, empty_rows, out, lse, return_lse,
@@ -159,11 +158,11 @@ def flatten(
     check_tensor("q", q)
 
     on_device = isinstance(prefix.length, Tensor)
-    operands = Operands(
+    operands = Operands._make((
         q, k, v, out, lse, q_scale, k_scale, k_offset, v_scale, v_offset, q_rope, k_rope, page_table, *lengths[:6],
         prefix.key, prefix.value, prefix.length if on_device else None, prefix.pages,
         mask.flags, bias, sinks, probability_scale, *(quantize_out or (None, None))[:2], None, None,
-    )  # fmt: skip
+    ))  # fmt: skip
     hint = lengths.max_query_len
     options = Options(
         None if scale is None else float(scale),
@@ -186,7 +185,7 @@ def flatten(
     return FlatCall(operands, options, lists)
 
 
-def _option(name: str, value: object, kind: type[Option]) -> Option:
+def _option[Option](name: str, value: object, kind: type[Option]) -> Option:
     if value is None:
         return _DEFAULTS[kind]
     if not isinstance(value, kind):

@@ -51,12 +51,14 @@ def append_kv(
         _append(inputs)
         return
     # torch must be told which factors are written: those of each token.
-    written, read = [], []
+    arguments: list[Any] = [slots, k, v, of_k[0], of_v[0]]
+    read: list[Any] = []
     for _, *factors in (of_k, of_v):
         chosen = isinstance(factors[0], Tensor) and is_per_token(factors[0])
-        written += factors if chosen else [None, None]
+        arguments += factors if chosen else [None, None]
         read += [None, None] if chosen else factors
-    _operator(slots, k, v, of_k[0], of_v[0], *written, read)
+    arguments.append(read)
+    _operator(*arguments)
 
 
 @register(

@@ -102,7 +102,8 @@ def _plan(
         family = _families.keep(key, Family(model, options, shapes, shared, lists, card))
     table_stride = 0 if x.page_table is None else x.page_table.stride(0)
     strided = tuple([place for place in LENGTHS if (length := x[place]) is not None and not length.is_contiguous()])
-    return CallPlan(shapes, options.wants_lse, *family.fit(shapes, table_stride, hint), strided)
+    script, numbers, demand = family.fit(shapes, table_stride, hint)
+    return CallPlan(shapes, options.wants_lse, script, numbers, demand, strided)
 
 
 def _family_key(layouts: Sequence[Any], shapes: Shapes, wants_lse: bool) -> tuple:

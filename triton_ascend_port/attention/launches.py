@@ -120,20 +120,24 @@ class Family:
         band = Band(options.band_first, options.band_last, tl.constexpr(options.top_left))
         call = _Call(shapes, _query(x, self._main_dim), self._scoring, lengths, band, status, self._card, script)
 
-        prefix = _attend_to_prefix(call, x, self._main_dim, self._shared) if shapes.prefix_rows else (None, None)
+        prefix_out = prefix_lse = None
+        if shapes.prefix_rows:
+            prefix_out, prefix_lse = _attend_to_prefix(call, x, self._main_dim, self._shared)
         output = Output(
             token_view(x.out),
             None if x.lse is None else lse_view(x.lse),
             None if x.sinks is None else View(x.sinks, x.sinks.stride()),
-            *prefix,
+            prefix_out,
+            prefix_lse,
             _broadcast(x.out_scale, shapes.out_shape[-2:]),
             _broadcast(x.out_offset, shapes.out_shape[-2:]),
             options.empty_lse,
             options.keyless_lse,
             tl.constexpr(options.keyless_offset),
         )
+        works: Sequence[Tensor | Sequence[int]] = tables if listed else [script.numbers[4:]]
         scratch = None
-        for each, work in zip(passes, tables or [script.numbers[4:]], strict=True):
+        for each, work in zip(passes, works, strict=True):
             scratch = _launch(call, kv, output, each, work, earlier=scratch)
         _merge(call, kv, output, scratch)
         return script

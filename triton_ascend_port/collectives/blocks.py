@@ -1,14 +1,12 @@
 """What the plans of all collectives share: blocks to copy in, and lengths that cause no compile."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from ..runtime import next_power_of_2, round_up
-
-Lengths = TypeVar("Lengths", bound=tuple)
 
 COPY_WARPS = 8  # of a kernel with no matmul in it
 # Such a kernel has an SM to itself. Unless it is told so, ptxas spills to make room for a second program.
@@ -59,7 +57,7 @@ def cut(tensor: torch.Tensor, pieces: tuple[tuple[int, int], ...]) -> list[torch
     return [part.view(piece) for part, piece in zip(parts, pieces, strict=True)]
 
 
-def veil(lengths: Lengths) -> Lengths:
+def veil[Lengths: tuple](lengths: Lengths) -> Lengths:
     return type(lengths)(*(veil_length(length) for length in lengths))  # type: ignore[arg-type]
 
 

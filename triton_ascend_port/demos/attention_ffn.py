@@ -79,10 +79,10 @@ def attend(exchange: TokenExchange, blocks: list[torch.nn.Module]) -> float:
 def expert_weights(block: torch.nn.Module) -> tuple[torch.Tensor, torch.Tensor]:
     """`[experts, 2 * INNER, HIDDEN]` and `[experts, HIDDEN, INNER]`. The wide shared MLP is a sum of narrow experts."""
     gate, up, down = (block.get_parameter(f"shared_experts.{name}_proj.weight") for name in ("gate", "up", "down"))
-    gate_up, down = cut_into_experts(gate, up, down, SHARED)
+    shared_gate_up, shared_down = cut_into_experts(gate, up, down, SHARED)
     return (
-        torch.cat([block.get_parameter("experts.gate_up_proj"), gate_up]),
-        torch.cat([block.get_parameter("experts.down_proj"), down]),
+        torch.cat([block.get_parameter("experts.gate_up_proj"), shared_gate_up]),
+        torch.cat([block.get_parameter("experts.down_proj"), shared_down]),
     )
 
 

@@ -87,8 +87,8 @@ def _write_dispatch(
     if smoothing is not None:
         if not terms.int8:
             raise ValueError("smoothing applies to int8 rows: make the exchange with int8=True")
-        shape = *("layers",) * (smoothing.ndim == 3), terms.experts + terms.shared_experts, terms.hidden
-        check_tensor("smoothing", smoothing, (torch.float32,), shape)
+        shape = terms.experts + terms.shared_experts, terms.hidden
+        check_tensor("smoothing", smoothing, (torch.float32,), ("layers", *shape) if smoothing.ndim == 3 else shape)
     if device_layer is not None:
         check_tensor("layer", device_layer, (torch.int32,), (1,))
 
@@ -135,4 +135,4 @@ def _write_combine(
     gated = weights.shape[-1:] == (terms.returns.slots,) and weights.shape != (terms.top_k, tokens)  # or transposed
     check_tensor("weights", weights, shape=(tokens, terms.returns.slots if gated else terms.top_k))
     out = script.scratch(tokens, hidden, dtype=dtype)
-    combine_rows(script, worker.window, terms.returns, worker.sender, weights, out, *script.numbers)
+    combine_rows(script, worker.window, terms.returns, worker.sender, weights, out, script.numbers[0])

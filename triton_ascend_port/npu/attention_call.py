@@ -142,9 +142,10 @@ class Call:
             "empty_rows": EmptyRows(math.inf, _KEYLESS_DECODE_LSE if plain_decode else math.inf, self._one_query),
             "out": native("out[0]", out, self._out_layout, heads),
             "lse": native_lse,
+            "ends_only": True,
         }
         try:
-            return flatten(*inputs, **options, ends_only=True)
+            return flatten(*inputs, **options)
         except (TypeError, ValueError) as error:
             raise in_version_terms(error, self._names) from None
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.operators import Function, register, watched, with_parameters
+from ..runtime.operators import register, watched, with_parameters
 from .attention_call import Call, check_stated_dtypes
 from .attention_memo import attend
 
@@ -22,7 +22,7 @@ _INTEGERS = (  # a tensor, or else the operator's `<name>_list`
 )
 
 
-def attention_operator(names: dict[str, str]) -> Callable[[Function], Function]:
+def attention_operator[Function: Callable[..., Any]](names: dict[str, str]) -> Callable[[Function], Function]:
     """Make a declared signature the attention that it describes, with its `.out`.
 
     `names` says what it calls the first version's arguments. It has no body, as torch 2.11 cannot trace `locals()`.
@@ -107,7 +107,7 @@ class _Version:
                 flat[name] = given if isinstance(given, Tensor) else torch.as_tensor(given, device="cpu")
                 hosted = hosted or flat[name].device != flat["query"].device
         returned = self._operators[len(results) > 0, hosted](*[flat[name] for name in self._parameters], *results)
-        return results or returned
+        return (results[0], results[1]) if results else returned
 
     def _arguments(self, args: Sequence[Any]) -> dict[str, Any]:
         arguments = dict(zip(self._parameters, args, strict=True))

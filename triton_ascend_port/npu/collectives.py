@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -36,10 +36,8 @@ _INPUTS = (*HALF_FLOATS, torch.int8)
 _PACKED = (torch.int64, torch.uint64)
 _NARROW = (torch.int8, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2)
 
-Result = TypeVar("Result")
 
-
-def _self_is_x1(function: Callable[..., Result]) -> Callable[..., Result]:
+def _self_is_x1[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     @functools.wraps(function)
     def renamed(*args: Any, **options: Any) -> Result:
         alias = {"x1": options.pop("self")} if "self" in options else {}

@@ -101,7 +101,9 @@ class GpuArithmetic(InterpreterBuilder):
         return self.binary_op(lhs, rhs, np.fmin)
 
     def create_clampf(self, x: TensorHandle, low: TensorHandle, high: TensorHandle, nans: Any) -> TensorHandle:
-        above, below = (np.fmax, np.fmin) if nans == ir.PROPAGATE_NAN.NONE else (np.maximum, np.minimum)
+        quiet = nans == ir.PROPAGATE_NAN.NONE
+        above: Callable = np.fmax if quiet else np.maximum
+        below: Callable = np.fmin if quiet else np.minimum
         return self.binary_op(self.binary_op(x, low, above), high, below)
 
 

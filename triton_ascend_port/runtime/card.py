@@ -4,13 +4,11 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from .tuning import Question, Table, find_table
-
-Choice = TypeVar("Choice", bound=tuple)
 
 
 class Card(NamedTuple):
@@ -26,7 +24,9 @@ class Card(NamedTuple):
         """Whether a kernel may start before the previous one has ended; see `runtime.chaining`."""
         return self.arch >= 90
 
-    def choose(self, default: Choice, candidates: Callable[[], Iterable[Choice]], kernel: str, **bucket: int) -> Choice:
+    def choose[Choice: tuple](
+        self, default: Choice, candidates: Callable[[], Iterable[Choice]], kernel: str, **bucket: int
+    ) -> Choice:
         """The table's pick among `candidates()` for a kernel and a bucket of problems, else `default`."""
         if self.table is None or self.table.sm_count != self.sm_count:  # it says nothing of a share of the SMs
             return default

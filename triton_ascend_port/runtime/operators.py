@@ -14,7 +14,7 @@ cannot trace (plans, caches, locks, launches, raising reports) belongs inside th
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter, signature
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -24,8 +24,6 @@ from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves
 
 from .written_views import mending_inductor
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 NAMESPACE = "triton_ascend_port"
 
@@ -43,7 +41,7 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
 
-def register(
+def register[Function: Callable[..., Any]](
     name: str, *, fake: Callable[..., Any], writes: Sequence[str] = (), ordered: bool = False, capturable: bool = True
 ) -> Callable[[Function], Function]:
     """Define `torch.ops.triton_ascend_port.<name>`. The decorated function goes through it only when `watched`.
@@ -74,7 +72,7 @@ def register(
     return decorate
 
 
-def with_parameters(function: Function, types: Mapping[str, Any]) -> Function:
+def with_parameters[Function: Callable[..., Any]](function: Function, types: Mapping[str, Any]) -> Function:
     """Give a function of `*args` the named and typed parameters that `register` reads, when they are many."""
     parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, annotation=types[name]) for name in types]
     function.__signature__ = signature(function).replace(parameters=parameters)  # type: ignore[attr-defined]

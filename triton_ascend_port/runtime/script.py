@@ -10,7 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,6 @@ from .compiled import Relaunch, run_and_keep
 from .launcher import DEFAULT_OPTIONS, diverted, launch, open_queue
 
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, Any]
-Kept = TypeVar("Kept")
 
 _REGION = 1 << 48  # bytes
 
@@ -47,7 +46,7 @@ class Memo(dict):
     def __init__(self, capacity: int = 1024) -> None:
         self.capacity = capacity
 
-    def keep(self, key: Hashable, value: Kept) -> Kept:
+    def keep[Kept](self, key: Hashable, value: Kept) -> Kept:
         if len(self) >= self.capacity:
             self.clear()
         self[key] = value
@@ -127,7 +126,7 @@ class Script:
         self._sources.append(whole)
         return whole.view(shape)
 
-    def keep(self, argument: Kept) -> Kept:
+    def keep[Kept](self, argument: Kept) -> Kept:
         """Let launches use this real tensor, or tuple of them, in every run. The script keeps it alive."""
         self._seen[id(argument)] = self._add(argument), argument
         return argument

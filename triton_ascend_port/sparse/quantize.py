@@ -106,7 +106,7 @@ def _script(
 ) -> tuple[Script, int]:
     """For any number of rows. Also returns how many a program takes."""
     dtypes = (*dtypes, torch.int8, torch.float32)
-    inputs = [dtype and stand_in(index, (1,), (1,), dtype) for index, dtype in enumerate(dtypes)]
+    inputs: list = [dtype and stand_in(index, (1,), (1,), dtype) for index, dtype in enumerate(dtypes)]
     script = Script(inputs, numbers=2)
     (x, smooth, fixed_scale, zero_point, quantized, scales), (m, programs) = inputs, script.numbers
     held = k <= _LONGEST_HELD_ROW

@@ -7,7 +7,6 @@ says nothing about NVLink.
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,10 +15,8 @@ from ..runtime import assume, describe
 from .buffer import resolve_device
 from .group import LocalRank
 
-Result = TypeVar("Result")
 
-
-def run_local(function: Callable[[LocalRank], Result], world: int, device: torch.device | str) -> list[Result]:
+def run_local[Result](function: Callable[[LocalRank], Result], world: int, device: torch.device | str) -> list[Result]:
     """Call `function(group)` once for each of `world` ranks at the same time, and return the results in rank order.
 
     On a GPU each rank has its own stream and plans for its share of the SMs, so that one rank's spinning programs

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -77,7 +78,7 @@ def run(args: argparse.Namespace, device: torch.device) -> bool:
     request = Request(prompts, steps, stops, DTYPES[args.cache or args.dtype], shared)
 
     attention_ranks = list(range(world - args.ffn_ranks))
-    group = dist.new_group(attention_ranks) if len(attention_ranks) > 1 else None
+    group: Any = dist.new_group(attention_ranks) if len(attention_ranks) > 1 else None
     with contextlib.ExitStack() as stack:
         if args.ffn_ranks:
             exchange = stack.enter_context(disaggregated.open_exchange(model, request, args.ffn_ranks, device))

@@ -67,7 +67,7 @@ def serve(model: Llama, exchange: tap.TokenExchange, sequences: int) -> None:
     experts = workers * len(exchange.ffn_ranks)
     padding = -model.config.intermediate_size % (16 * experts)  # zeros, which make the experts equal and aligned
 
-    layers = []
+    layers: list[tuple] = []
     for mlp in model.mlps:
         gate, up = (F.pad(each.weight, (0, 0, 0, padding)) for each in (mlp.gate, mlp.up))
         weights = [*cut_into_experts(gate, up, F.pad(mlp.down.weight, (0, padding)), experts)]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +12,6 @@ import triton_ascend_port as tap
 from ..checking import Run
 from .cache import Batch, allocate, page_table
 from .llama import Llama
-
-Result = TypeVar("Result")
 
 
 class Request(NamedTuple):
@@ -87,7 +85,7 @@ def generate(
     return [Run(text, each[: len(text)].float()) for text, each in zip(texts, torch.stack(history, 1), strict=True)]
 
 
-class Graphed(Generic[Result]):
+class Graphed[Result]:
     """Calls `step`, which must work on the same device tensors each time and never read them on the host.
 
     On a GPU the first call is eager, and compiles the kernels. The second captures a graph, which it and the later ones
