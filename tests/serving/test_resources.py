@@ -161,7 +161,7 @@ def watch_creation(rank, world, device, folder):
         assert [name.endswith(" (deleted)") for name in in_shm() - others] == [True] * world
     assert (files[0].st_nlink, stat.S_IMODE(files[0].st_mode)) == (0, 0o600)
 
-    memory._SHM = folder
+    memory.SHM = folder
     host_barrier(dist.group.WORLD)
     with pytest.raises(tap.PeerTimeoutError, match="waiting for rank 1 to make a window"):
         tap.SymmetricBuffer(4096, device=device, timeout=3)

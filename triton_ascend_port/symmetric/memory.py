@@ -7,9 +7,8 @@ import tempfile
 import torch
 
 from .group import LocalRank, Rendezvous
-from .reach import require_reach
+from .reach import SHM, require_reach
 
-_SHM = "/dev/shm"
 _ASK_FOR_LESS = "for collectives, tap.prepare takes a smaller window_bytes"
 
 
@@ -59,7 +58,7 @@ def _map_shared_memory(meeting: Rendezvous, sizes: list[int]) -> list[torch.Tens
     with contextlib.ExitStack() as files:
 
         def create() -> tuple[str, int]:
-            descriptor = files.enter_context(tempfile.TemporaryFile(dir=_SHM)).fileno()
+            descriptor = files.enter_context(tempfile.TemporaryFile(dir=SHM)).fileno()
             os.posix_fallocate(descriptor, 0, sizes[meeting.group.rank()])  # or a full /dev/shm is a SIGBUS later
             return f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino
 
@@ -76,9 +75,9 @@ def _map_shared_memory(meeting: Rendezvous, sizes: list[int]) -> list[torch.Tens
 
 
 def _check_room(nbytes: int) -> None:
-    disk = os.statvfs(_SHM)
+    disk = os.statvfs(SHM)
     if nbytes > (free := disk.f_bavail * disk.f_frsize):
-        raise MemoryError(f"the ranks' windows need {nbytes} bytes, but {_SHM} has {free} free; {_ASK_FOR_LESS}")
+        raise MemoryError(f"the ranks' windows need {nbytes} bytes, but {SHM} has {free} free; {_ASK_FOR_LESS}")
 
 
 def _check_gpu_room(nbytes: int, device: torch.device) -> None:

@@ -20,6 +20,7 @@ from .group import Group, LocalRank, Rendezvous
 Transport = Literal["window", "distributed"]
 
 TRANSPORT_VARIABLE = "TRITON_ASCEND_PORT_TRANSPORT"
+SHM = "/dev/shm"
 
 _SHARING_VARIABLE = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
 _PEER_ACCESS, _NATIVE_ATOMICS = 2, 3  # of CUdevice_P2PAttribute
@@ -69,7 +70,11 @@ def find_obstacle(meeting: Rendezvous, device: torch.device) -> str | None:
         return None
     rank = meeting.group.rank()
     with contextlib.ExitStack() as files:
-        everyone = [_Whereabouts(*each) for each in meeting.together(lambda: _locate(meeting.group, device, files))]
+
+        def locate() -> _Whereabouts:
+            return _locate(meeting.group, device, files.enter_context(tempfile.TemporaryFile(dir=SHM)).fileno())
+
+        everyone = [_Whereabouts(*each) for each in meeting.together(locate)]
 
         def look_round() -> str | None:
             for peer, theirs in enumerate(everyone):
@@ -90,9 +95,8 @@ def require_reach(meeting: Rendezvous, device: torch.device) -> None:
         )
 
 
-def _locate(group: Group, device: torch.device, files: contextlib.ExitStack) -> _Whereabouts:
-    descriptor, token = os.memfd_create("triton_ascend_port"), secrets.token_hex(16)
-    files.callback(os.close, descriptor)
+def _locate(group: Group, device: torch.device, descriptor: int) -> _Whereabouts:
+    token = secrets.token_hex(16)
     os.write(descriptor, token.encode())
     folder = os.stat(tempfile.gettempdir())
     return _Whereabouts(
