@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Literal, NamedTuple, overload
+from typing import Literal, NamedTuple, TypedDict, Unpack, overload
 
 import torch
 
@@ -11,7 +11,7 @@ from ..sparse.quantize import as_rows
 from ..symmetric import Collective, Group
 from .entry import entry
 from .gather_launch import as_stream, gather_product, gather_shards, plan_call
-from .operands import FlatWeight, Mode, Weight, check_operands, flat_weight
+from .operands import Matmul, Mode, Weight, check_operands, flat_weight
 from .refusals import Refusable
 from .stream import Stream
 from .stream_plan import DTYPES, Streaming
@@ -45,20 +45,24 @@ def all_gather(
     return _gather(group, timeout, x, *options)
 
 
+class _Options(TypedDict, total=False):
+    bias: torch.Tensor | None
+    x_scale: torch.Tensor | None
+    w_scale: torch.Tensor | None
+    out_dtype: torch.dtype | None
+    streaming: Streaming | None
+    mode: Mode
+    timeout: float | None
+
+
 @overload
 def all_gather_matmul(
     x: torch.Tensor,
     weight: Weight,
     group: Group | str | None = None,
     *,
-    bias: torch.Tensor | None = None,
-    x_scale: torch.Tensor | None = None,
-    w_scale: torch.Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
     return_gathered: Literal[False] = False,
-    streaming: Streaming | None = None,
-    mode: Mode = "fused",
-    timeout: float | None = None,
+    **options: Unpack[_Options],
 ) -> torch.Tensor: ...
 
 
@@ -68,14 +72,8 @@ def all_gather_matmul(
     weight: Weight,
     group: Group | str | None = None,
     *,
-    bias: torch.Tensor | None = None,
-    x_scale: torch.Tensor | None = None,
-    w_scale: torch.Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
     return_gathered: Literal[True],
-    streaming: Streaming | None = None,
-    mode: Mode = "fused",
-    timeout: float | None = None,
+    **options: Unpack[_Options],
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
 
@@ -111,18 +109,9 @@ def all_gather_matmul(
         timeout: seconds that a wait on the window may take.
     """
     with Refusable(group):
-        flat = (
-            x,
-            *flat_weight(weight),
-            bias,
-            x_scale,
-            w_scale,
-            out_dtype,
-            bool(return_gathered),
-            *_flat(streaming),
-            mode,
-        )
-    results = gather_matmul(group, timeout, *flat)
+        matmul = x, *flat_weight(weight), bias, x_scale, w_scale, out_dtype
+        options = bool(return_gathered), *_flat(streaming), mode
+    results = gather_matmul(group, timeout, *matmul, *options)
     return results if return_gathered else results[0]
 
 
@@ -160,21 +149,12 @@ def _gather(call: Collective, x: torch.Tensor, streaming: FlatStreaming) -> torc
 
 @entry("all_gather_matmul")
 def gather_matmul(
-    call: Collective,
-    x: torch.Tensor,
-    weight: FlatWeight,
-    bias: torch.Tensor | None,
-    x_scale: torch.Tensor | None,
-    w_scale: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
-    return_gathered: bool,
-    streaming: FlatStreaming = _DEFAULT,
-    mode: str = "fused",
+    call: Collective, matmul: Matmul, return_gathered: bool, streaming: FlatStreaming = _DEFAULT, mode: str = "fused"
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Without `return_gathered`, the second result has shape `[0]`."""
-    operands = check_operands(x, weight, bias, x_scale, w_scale, out_dtype, mode)
+    x, operands = matmul.x, check_operands(matmul, mode)
     batch = call.world * x.shape[0], *x.shape[1:-1]
-    out = x.new_empty(*batch, weight.shape[0], dtype=operands.out_dtype)
+    out = x.new_empty(*batch, matmul.weight.shape[0], dtype=operands.out_dtype)
     gathered = x.new_empty(*batch, x.shape[-1]) if return_gathered else x.new_empty(0)
     if call.open(x.device):
         rows = as_rows(gathered) if return_gathered else None

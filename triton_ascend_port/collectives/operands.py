@@ -6,7 +6,8 @@ import torch
 
 from ..gemm.epilogue import Epilogue
 from ..gemm.operands import as_matrix, as_vector
-from ..gemm.product import DenseWeight, matmul
+from ..gemm.product import DenseWeight
+from ..gemm.product import matmul as dense_matmul
 from ..gemm.weights import QuantizedWeight
 from ..runtime.checks import FLOATS, HALF_FLOATS, check_dtype, check_tensor, common_device
 from ..runtime.steps import Run, Steps, at_once
@@ -61,6 +62,17 @@ def flat_weight(weight: Weight) -> tuple:
     raise TypeError(f"weight must be a tensor, a QuantizedWeight or a SparseWeight, got {type(weight).__name__}{hint}")
 
 
+class Matmul(NamedTuple):
+    """As the caller gave it. `check_operands` makes it `Operands`."""
+
+    x: torch.Tensor
+    weight: FlatWeight
+    bias: torch.Tensor | None = None
+    x_scale: torch.Tensor | None = None
+    w_scale: torch.Tensor | None = None
+    out_dtype: torch.dtype | None = None
+
+
 class Operands(NamedTuple):
     x: torch.Tensor  # [M, K]
     weight: FlatWeight
@@ -84,16 +96,8 @@ class Operands(NamedTuple):
         return self._replace(x=part(self.x), x_scale=x_scale, addend=None if self.addend is None else part(self.addend))
 
 
-def check_operands(
-    x: torch.Tensor,
-    weight: FlatWeight,
-    bias: torch.Tensor | None,
-    x_scale: torch.Tensor | None,
-    w_scale: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
-    mode: str,
-    addend: torch.Tensor | None = None,
-) -> Operands:
+def check_operands(matmul: Matmul, mode: str, addend: torch.Tensor | None = None) -> Operands:
+    x, weight, bias, x_scale, w_scale, out_dtype = matmul
     if mode not in _MODES:
         raise ValueError(f"mode must be one of {_MODES}, got {mode!r}")
     check_tensor("x", x)
@@ -132,7 +136,7 @@ def multiply(operands: Operands, out: torch.Tensor, counters: torch.Tensor | Non
     """This rank's product, into `out` `[M, N]` with contiguous rows. `counters` is `Collective.counters()`."""
     x, weight, bias, x_scale, w_scale, addend, _ = operands
     if weight.format != "sparse":
-        matmul(x, weight.built(), operands.epilogue(), out, counters, run)
+        dense_matmul(x, weight.built(), operands.epilogue(), out, counters, run)
         return
     float_bias, offset = (None, bias) if bias is not None and bias.dtype == torch.int32 else (bias, None)
     product = out if addend is None else torch.empty_like(out)

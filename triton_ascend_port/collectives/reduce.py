@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from ..runtime.checks import FLOATS, HALF_FLOATS, check_dtype, check_tensor, common_device
+from ..runtime.checks import FLOATS, HALF_FLOATS, check_tensor, common_device
 from ..sparse.quantize import as_rows
 from ..symmetric import Collective, Group
 from .blocks import cut, fold
 from .entry import check_writable, entry
-from .operands import FlatWeight, Mode, Operands, Weight, check_operands, flat_weight
+from .operands import Matmul, Mode, Operands, Weight, check_operands, flat_weight
 from .reduce_launch import plan_call, reduce_partial, reduce_product
 from .reduce_plan import Reduction
 from .refusals import Refusable
@@ -27,6 +27,17 @@ class FlatReduction(NamedTuple):
 
     def built(self) -> Reduction:
         return Reduction(self.route, self.turn_rows if self.turns is None else self.turns)  # type: ignore[arg-type]
+
+
+class Norm(NamedTuple):
+    residual: torch.Tensor
+    gamma: torch.Tensor
+    eps: float
+
+
+class WireScales(NamedTuple):
+    partial_scale: torch.Tensor | None
+    sum_scale: torch.Tensor | None
 
 
 _DEFAULT = FlatReduction()
@@ -119,7 +130,7 @@ def matmul_all_reduce_rms_norm(
     `mode="compute"` adds and normalises this rank's partial sum.
     """
     with Refusable(group):
-        matmul = x, *flat_weight(weight), bias, x_scale, w_scale
+        matmul = x, *flat_weight(weight), bias, x_scale, w_scale, None
         options = residual, gamma, eps, bool(bias_per_rank), *_flat(reduction), mode
     return matmul_norm(group, timeout, *matmul, *options, inplace=bool(inplace))
 
@@ -161,27 +172,22 @@ def all_reduce_rms_norm(
 @entry("matmul_all_reduce")
 def matmul_reduce(
     call: Collective,
-    x: torch.Tensor,
-    weight: FlatWeight,
-    bias: torch.Tensor | None,
-    x_scale: torch.Tensor | None,
-    w_scale: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
+    matmul: Matmul,
     addend: torch.Tensor | None,
-    partial_scale: torch.Tensor | None,
-    sum_scale: torch.Tensor | None,
+    wire_scales: WireScales,
     bias_per_rank: bool,
     reduction: FlatReduction = _DEFAULT,
     mode: str = "fused",
 ) -> torch.Tensor:
-    operands = check_operands(x, weight, bias, x_scale, w_scale, out_dtype, mode, addend)
-    if partial_scale is not None or sum_scale is not None:
-        for scale in (partial_scale, sum_scale):
-            check_tensor("each of wire_scales", scale, FLOATS, (weight.shape[0],))
+    operands = check_operands(matmul, mode, addend)
+    x, n = matmul.x, matmul.weight.shape[0]
+    if any(scale is not None for scale in wire_scales):
+        for scale in wire_scales:
+            check_tensor("each of wire_scales", scale, FLOATS, (n,))
             common_device(x=x, wire_scales=scale)
-    out = x.new_empty(*x.shape[:-1], weight.shape[0], dtype=operands.out_dtype)
+    out = x.new_empty(*x.shape[:-1], n, dtype=operands.out_dtype)
     if call.open(x.device):
-        finish = as_finish(as_rows(out), partial_scale=partial_scale, sum_scale=sum_scale)
+        finish = as_finish(as_rows(out), partial_scale=wire_scales.partial_scale, sum_scale=wire_scales.sum_scale)
         operands = _biased(operands, call, bias_per_rank)
         reduce_product(call, "matmul_all_reduce", operands, finish, reduction.built(), mode)
     return out
@@ -189,22 +195,13 @@ def matmul_reduce(
 
 @entry("matmul_reduce_scatter")
 def matmul_scatter(
-    call: Collective,
-    x: torch.Tensor,
-    weight: FlatWeight,
-    bias: torch.Tensor | None,
-    x_scale: torch.Tensor | None,
-    w_scale: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
-    bias_per_rank: bool,
-    reduction: FlatReduction = _DEFAULT,
-    mode: str = "fused",
+    call: Collective, matmul: Matmul, bias_per_rank: bool, reduction: FlatReduction = _DEFAULT, mode: str = "fused"
 ) -> torch.Tensor:
-    operands = check_operands(x, weight, bias, x_scale, w_scale, out_dtype, mode)
+    x, operands = matmul.x, check_operands(matmul, mode)
     if x.shape[0] % call.world:
         raise ValueError(f"x's first axis must be a multiple of the {call.world} ranks, got {x.shape[0]}; pad it")
     first = x.shape[0] if mode == "compute" else x.shape[0] // call.world
-    out = x.new_empty(first, *x.shape[1:-1], weight.shape[0], dtype=operands.out_dtype)
+    out = x.new_empty(first, *x.shape[1:-1], matmul.weight.shape[0], dtype=operands.out_dtype)
     if call.open(x.device):
         operands = _biased(operands, call, bias_per_rank)
         reduce_product(call, "matmul_reduce_scatter", operands, as_finish(as_rows(out)), reduction.built(), mode)
@@ -214,28 +211,22 @@ def matmul_scatter(
 @entry("matmul_all_reduce_rms_norm")
 def matmul_norm(
     call: Collective,
-    x: torch.Tensor,
-    weight: FlatWeight,
-    bias: torch.Tensor | None,
-    x_scale: torch.Tensor | None,
-    w_scale: torch.Tensor | None,
-    residual: torch.Tensor,
-    gamma: torch.Tensor,
-    eps: float,
+    matmul: Matmul,
+    norm: Norm,
     bias_per_rank: bool,
     reduction: FlatReduction = _DEFAULT,
     mode: str = "fused",
     *,
     inplace: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    check_tensor("x", x)
-    check_tensor("residual", residual)
-    if x.dtype in (*HALF_FLOATS, torch.int8):  # or else it is x that is wrong
-        check_dtype("residual", residual.dtype, HALF_FLOATS if x.dtype == torch.int8 else (x.dtype,))
-    operands = check_operands(x, weight, bias, x_scale, w_scale, residual.dtype, mode)
-    y, normed = _norm_outputs(x, weight.shape[0], residual, gamma, eps, inplace)
+    check_tensor("x", x := matmul.x)
+    if x.dtype == torch.int8 and matmul.out_dtype is None:
+        check_tensor("residual", norm.residual, HALF_FLOATS)
+        matmul = matmul._replace(out_dtype=norm.residual.dtype)
+    operands = check_operands(matmul, mode)
+    y, normed = _norm_outputs(x, matmul.weight.shape[0], operands.out_dtype, norm, inplace)
     if call.open(x.device):
-        with _norming(y, normed, residual, gamma, eps) as finish:
+        with _norming(y, normed, norm) as finish:
             operands = _biased(operands, call, bias_per_rank)
             reduce_product(call, "matmul_all_reduce_rms_norm", operands, finish, reduction.built(), mode)
     return y, normed
@@ -261,22 +252,14 @@ def _reduce(call: Collective, x: torch.Tensor, reduction: FlatReduction) -> torc
 
 @entry("all_reduce_rms_norm")
 def _norm(
-    call: Collective,
-    x: torch.Tensor,
-    residual: torch.Tensor,
-    gamma: torch.Tensor,
-    eps: float,
-    reduction: FlatReduction,
-    *,
-    inplace: bool = False,
+    call: Collective, x: torch.Tensor, norm: Norm, reduction: FlatReduction, *, inplace: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
     check_tensor("x", x, FLOATS)
     if x.ndim == 0:
         raise ValueError("x must have shape [..., N], got []")
-    check_tensor("residual", residual, (x.dtype,))
-    y, normed = _norm_outputs(x, x.shape[-1], residual, gamma, eps, inplace)
+    y, normed = _norm_outputs(x, x.shape[-1], x.dtype, norm, inplace)
     if call.open(x.device):
-        with _norming(y, normed, residual, gamma, eps) as finish:
+        with _norming(y, normed, norm) as finish:
             rows = as_rows(x)
             plan = plan_call(call, "all_reduce_rms_norm", (rows.shape[0], rows.shape[1]), finish, reduction.built())
             reduce_partial(call, plan, rows, finish)
@@ -307,10 +290,10 @@ def _biased(operands: Operands, call: Collective, per_rank: bool) -> Operands:
 
 
 def _norm_outputs(
-    x: torch.Tensor, n: int, residual: torch.Tensor, gamma: torch.Tensor, eps: float, inplace: bool
+    x: torch.Tensor, n: int, dtype: torch.dtype, norm: Norm, inplace: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    shape = (*x.shape[:-1], n)
-    check_tensor("residual", residual, shape=shape)
+    (residual, gamma, eps), shape = norm, (*x.shape[:-1], n)
+    check_tensor("residual", residual, (dtype,), shape)
     check_tensor("gamma", gamma, FLOATS, (n,))
     common_device(x=x, residual=residual, gamma=gamma)
     if not (isinstance(eps, Real) and 0 <= float(eps) < math.inf):
@@ -321,9 +304,8 @@ def _norm_outputs(
 
 
 @contextlib.contextmanager
-def _norming(
-    y: torch.Tensor, normed: torch.Tensor, residual: torch.Tensor, gamma: torch.Tensor, eps: float
-) -> Iterator[Finish]:
+def _norming(y: torch.Tensor, normed: torch.Tensor, norm: Norm) -> Iterator[Finish]:
+    residual, gamma, eps = norm
     rows = as_rows(residual)
     yield as_finish(rows if y is residual else as_rows(y), rows, gamma, as_rows(normed), float(eps))
     if y is residual and rows.data_ptr() != y.data_ptr():  # its leading axes do not merge, so the kernel had a copy

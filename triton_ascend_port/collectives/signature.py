@@ -1,11 +1,13 @@
-"""The parameters of a collective's body as torch takes them: a NamedTuple is passed as its members."""
+"""The parameters of a collective's body as torch takes them: a NamedTuple is passed as its members.
+
+They keep their own names, but those of a NamedTuple within it are named after it, like `weight_data`.
+"""
 
 import inspect
-import itertools
 import operator
 import types
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from typing import Any
 
@@ -21,13 +23,13 @@ class FlatSignature:
     """
 
     def __init__(self, body: Callable[..., Any]) -> None:
+        parameters = list(inspect.signature(body).parameters.values())[1:]
+        self._kinds = {each.name: each.annotation for each in parameters if each.kind is not each.KEYWORD_ONLY}
         self.annotations: dict[str, Any] = {}
-        self._kinds = []
-        for name, parameter in list(inspect.signature(body).parameters.items())[1:]:
-            if parameter.kind is not parameter.KEYWORD_ONLY:
-                self._kinds.append(kind := parameter.annotation)
-                members = kind.__annotations__ if hasattr(kind, "_fields") else {}
-                self.annotations |= {f"{name}_{member}": each for member, each in members.items()} or {name: kind}
+        for name, kind in self._kinds.items():
+            for member, member_kind in (_members(kind) or {name: kind}).items():
+                inner = {f"{member}_{field}": each for field, each in _members(member_kind).items()}
+                self.annotations |= inner or {member: member_kind}
         self._returns = body.__annotations__["return"]
         self._accepted = tuple((name, _accepted_types(each)) for name, each in self.annotations.items())
         self._is_tensor = [Tensor in kinds for _, kinds in self._accepted]
@@ -51,10 +53,16 @@ class FlatSignature:
         """The body's arguments, with `tensors` in the places of those in `args`."""
         others = iter(tensors)
         rest = (next(others) if is_tensor else arg for is_tensor, arg in zip(self._is_tensor, args, strict=True))
-        return [
-            kind._make(itertools.islice(rest, len(kind._fields))) if hasattr(kind, "_fields") else next(rest)
-            for kind in self._kinds
-        ]
+        return [_take(kind, rest) for kind in self._kinds.values()]
+
+
+def _members(kind: Any) -> dict[str, Any]:
+    return kind.__annotations__ if hasattr(kind, "_fields") else {}
+
+
+def _take(kind: Any, flat: Iterator[Any]) -> Any:
+    members = _members(kind)
+    return kind._make([_take(each, flat) for each in members.values()]) if members else next(flat)
 
 
 def _accepted_types(annotation: Any) -> tuple[type, ...]:
