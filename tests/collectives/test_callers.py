@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import triton_ascend_port as tap
 from tests.collectives import calls
@@ -86,6 +87,33 @@ def test_a_call_waits_for_the_one_before_on_another_stream(device):
         second = tap.all_gather(x, group)
         assert int(window_of(group).control(0)[EPOCH.value]) == before + 2
         assert_equal((first, second), (x, x))
+    tap.release(group)
+
+
+@pytest.mark.gpu
+def test_a_captured_call_waits_for_the_one_before_on_another_branch(device):
+    group, x, branch = LocalRank(0, 1), torch.ones(4, 64, device=device), torch.cuda.Stream()
+    tap.all_gather(x, group)
+    epoch = window_of(group).control(0)[EPOCH.value]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        branch.wait_stream(trunk := torch.cuda.current_stream())
+        with torch.cuda.stream(branch):
+            torch.cuda._sleep(200_000_000)
+            first = tap.all_gather(x, group)
+        second, rounds = tap.all_gather(x, group), epoch.clone()
+        trunk.wait_stream(branch)
+    graph.replay()
+    assert int(rounds) == 3
+    assert_equal((first, second), (x, x))
+    tap.release(group)
+
+
+def test_a_tensor_that_only_wraps_others_is_refused_even_where_a_call_repeats():
+    group, x = LocalRank(0, 1), torch.ones(4)
+    for _ in range(2):
+        tap.all_reduce(x, group)
+    with pytest.raises(TypeError, match=r"x must be a plain tensor, got AsyncCollectiveTensor.* wait\(\)"):
+        tap.all_reduce(AsyncCollectiveTensor(x), group)
     tap.release(group)
 
 

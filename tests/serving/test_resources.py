@@ -88,6 +88,7 @@ def drop_groups(rank, world, device):
         group = dist.new_group()
         tap.all_gather(torch.ones(1), group)
         tap.npu.open_window(group, 8, device=device)
+        tap.SymmetricBuffer(8, group, device=device)  # dropped, not closed
         host_barrier(dist.group.WORLD)
         dist.destroy_process_group(group)
 

@@ -1,6 +1,7 @@
-import gc
-import os
-from pathlib import Path
+import contextlib
+import weakref
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ import triton_ascend_port as tap
 from tests.support.ranks import run_ranks, settle
 from tests.symmetric.gather import gather, shards
 from triton_ascend_port.runtime import preload
-from triton_ascend_port.symmetric import LocalRank, host_barrier, run_local
-from triton_ascend_port.symmetric.group import resolve_timeout
+from triton_ascend_port.symmetric import LocalRank, host_barrier, memory, run_local
+from triton_ascend_port.symmetric.group import Rendezvous, resolve_timeout
 
 
 def write_to_the_next_rank(rank, world, device):
@@ -22,8 +23,11 @@ def write_to_the_next_rank(rank, world, device):
         settle(device)
         host_barrier(dist.group.WORLD)
         assert buffer.local.tolist() == [0] * (100 * rank + 99) + [(rank - 1) % world + 1]
+        kept = buffer.view((rank + 1) % world)
     with pytest.raises(ValueError, match="closed"):
         buffer.peers()
+    host_barrier(dist.group.WORLD)
+    assert kept[-1].item() == rank + 1
 
 
 @pytest.mark.ranks
@@ -47,22 +51,33 @@ def test_creation_fails_on_every_rank_and_obeys_the_timeout():
     run_ranks(failed_creations, 2, torch.device("cpu"))
 
 
-def open_and_close(rank, world, device):
-    def held():
-        mappings = [line for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/#" in line]
-        return len(mappings), len(os.listdir("/proc/self/fd"))
+def test_a_view_of_a_peers_gpu_window_keeps_torchs_mapping(monkeypatch):
+    """Only the allocation and the exchange of handles are stood in for, and they keep torch's signatures."""
+    import torch.distributed._symmetric_memory as symm_mem
 
-    gc.collect()
-    before = held()
-    with tap.SymmetricBuffer(4096, device=device):
-        assert held() == (before[0] + world, before[1])
-    tap.SymmetricBuffer(4096, device=device)  # dropped, not closed
-    assert held() == before
+    class Mapping:
+        def get_buffer(self, rank, sizes, dtype):
+            return torch.full(sizes, rank, dtype=dtype)
 
+    mappings = [Mapping()]
+    alive, rendezvous = weakref.ref(mappings[0]), mock.create_autospec(symm_mem.rendezvous)
+    rendezvous.side_effect = lambda *_: mappings.pop()
+    allocator = SimpleNamespace(empty_strided_p2p=lambda size, stride, dtype, _: torch.ones(size, dtype=dtype))
+    assert hasattr(symm_mem._SymmetricMemory, "empty_strided_p2p")
+    monkeypatch.setattr(symm_mem, "_SymmetricMemory", allocator)
+    monkeypatch.setattr(symm_mem, "rendezvous", rendezvous)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (8, 8))
 
-@pytest.mark.ranks
-def test_closing_or_dropping_frees_everything():
-    run_ranks(open_and_close, 2, torch.device("cpu"))
+    group = mock.Mock(**{"rank.return_value": 0, "size.return_value": 2, "get_group_store.return_value": None})
+    own, theirs = memory._map_gpu_memory(Rendezvous(group, 1), [2, 3], torch.device("cuda", 0))
+    assert (own.tolist(), theirs.tolist()) == ([0, 0], [1, 1, 1])
+    view = theirs[1:].detach()
+    rendezvous.reset_mock()
+    del own, theirs
+    assert alive()
+    del view
+    assert not alive()
 
 
 def test_ranks_as_threads(device):

@@ -26,7 +26,9 @@ def run_or_repeat(call: Collective, options: tuple, inputs: Sequence[Any], body:
     """`body(call, inputs)`, whose work must depend only on `options`, the card and the inputs' layouts."""
     try:
         device = inputs[0].device
-        layouts = [None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in inputs]
+        layouts = [
+            None if t is None else (type(t), t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in inputs
+        ]
         recipe = call.recipes.get(key := (options, describe(device), launches_run(), *layouts))
     except (AttributeError, TypeError, ValueError):  # the body says what is wrong
         recipe = _UNREPEATABLE

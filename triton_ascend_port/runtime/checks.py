@@ -17,6 +17,11 @@ def check_tensor(
     """Require a tensor of one of `dtypes`. In `shape`, a string labels a size that is free: `("M", 4096)`."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    if type(tensor) is not torch.Tensor and hasattr(tensor, "__tensor_flatten__"):  # its address is null
+        raise TypeError(
+            f"{name} must be a plain tensor, got {type(tensor).__name__}, which only wraps others; "
+            "pass what its to_local() or wait() gives"
+        )
     if dtypes is not None:
         check_dtype(name, tensor.dtype, dtypes)
     if shape is not None and (

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from ..runtime import launch, next_power_of_2
 from ..runtime.checks import check_int
+from ..runtime.launcher import in_graph_capture
 from ..runtime.status import message_of
 from .device import CONTROL_BYTES, EPOCH, FAULT, RANK, Peers, spread_fault
 from .faults import (
@@ -62,11 +63,11 @@ class SymmetricBuffer(Watched):
         # Inference mode would make tensors that refuse in-place updates outside it.
         with torch.inference_mode(False):
             padded = [CONTROL_BYTES.value + size for size in self.sizes]
-            self._windows, mapping = map_windows(meeting, padded, self.device)
+            self._windows = map_windows(meeting, padded, self.device)
             control = self.control(self.rank)
             control[RANK.value] = self.rank
             table = torch.tensor([window.data_ptr() for window in self._windows], device=self.device)
-        table.addressed = self._windows, mapping  # type: ignore[attr-defined]  # so that no `Peers` outlives them
+        table.addressed = self._windows  # type: ignore[attr-defined]  # so that no `Peers` outlives them
         super().__init__(self.device)
         lanes = tl.constexpr(next_power_of_2(self.world))
         self._peers = Peers(control, table, self._host_fault.tensor, self.timeout, tl.constexpr(self.world), lanes)
@@ -174,7 +175,7 @@ def resolve_device(device: torch.device | str | None) -> torch.device:
 
 
 def refuse_graph_capture(device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if in_graph_capture(device):
         raise RuntimeError(
             "a window cannot be made during graph capture: make it first, with tap.prepare(group) for collectives"
         )

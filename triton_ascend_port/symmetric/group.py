@@ -74,6 +74,7 @@ def resolve_group(group: Group | str | None, name: str = "group") -> Group:
     if group is dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError(f"this rank is not a member of {name}; only members may call")
     hint = "torch.distributed.new_group makes one" if isinstance(group, list | int) else "options go by keyword"
+    hint = "a DeviceMesh's get_group() gives one" if hasattr(group, "get_group") else hint
     raise TypeError(
         f"{name} must be a torch.distributed.ProcessGroup or its group_name, got {type(group).__name__}; {hint}"
     )

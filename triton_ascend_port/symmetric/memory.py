@@ -12,14 +12,14 @@ from .reach import SHM, require_reach
 _ASK_FOR_LESS = "for collectives, tap.prepare takes a smaller window_bytes"
 
 
-def map_windows(meeting: Rendezvous, sizes: list[int], device: torch.device) -> tuple[list[torch.Tensor], object]:
-    """Every rank's window as zeroed bytes, and whatever else must stay alive for them to stay mapped."""
+def map_windows(meeting: Rendezvous, sizes: list[int], device: torch.device) -> list[torch.Tensor]:
+    """Every rank's window as zeroed bytes. Each stays mapped for as long as any view of it lives."""
     if isinstance(meeting.group, LocalRank):
-        return _map_within_process(meeting, meeting.group, sizes, device), None
+        return _map_within_process(meeting, meeting.group, sizes, device)
     require_reach(meeting, device)
     if device.type == "cuda":
         return _map_gpu_memory(meeting, sizes, device)
-    return _map_shared_memory(meeting, sizes), None
+    return _map_shared_memory(meeting, sizes)
 
 
 def _map_within_process(
@@ -35,21 +35,28 @@ def _map_within_process(
     return windows
 
 
-def _map_gpu_memory(meeting: Rendezvous, sizes: list[int], device: torch.device) -> tuple[list[torch.Tensor], object]:
+def _map_gpu_memory(meeting: Rendezvous, sizes: list[int], device: torch.device) -> list[torch.Tensor]:
     import torch.distributed._symmetric_memory as symm_mem
 
-    assert not isinstance(meeting.group, LocalRank)
-    # torch wants one size on all ranks. Its `empty` would draw on a pool, and could hand back a released window
-    # that a slow peer is still writing to.
-    allocated: list[torch.Tensor] = []
-    allocate = symm_mem._SymmetricMemory.empty_strided_p2p
+    group, windows = meeting.group, []
+    assert not isinstance(group, LocalRank)
+
+    def allocate() -> None:
+        # torch wants one size on all ranks. Its `empty` would draw on a pool, and could hand back a released window
+        # that a slow peer is still writing to.
+        windows.append(symm_mem._SymmetricMemory.empty_strided_p2p((max(sizes),), (1,), torch.uint8, device).zero_())
+
+    def attach() -> None:
+        mapping = symm_mem.rendezvous(own := windows.pop(), group)
+        for rank, size in enumerate(sizes):
+            windows.append(own[:size] if rank == group.rank() else mapping.get_buffer(rank, (size,), torch.uint8))
+            windows[-1].untyped_storage().mapping = mapping  # type: ignore[attr-defined]  # a peer's owns nothing
+
     with torch.cuda.device(device):
         meeting.together(lambda: _check_gpu_room(max(sizes), device))
-        meeting.together(lambda: allocated.append(allocate((max(sizes),), (1,), torch.uint8, device).zero_()))
-        handle = symm_mem.rendezvous(allocated[0], meeting.group)
-    windows = [handle.get_buffer(rank, (size,), torch.uint8) for rank, size in enumerate(sizes)]
-    windows[meeting.group.rank()] = allocated[0][: sizes[meeting.group.rank()]]
-    return windows, handle
+        meeting.together(allocate)
+        meeting.together(attach)
+    return windows
 
 
 def _map_shared_memory(meeting: Rendezvous, sizes: list[int]) -> list[torch.Tensor]:
