@@ -72,5 +72,7 @@ def test_bad_arguments_are_named(device):
         tap.grouped_matmul(x, w, offsets[1:], x_scale, w_scale)
     with pytest.raises(TypeError, match="need both x_scale"):
         tap.grouped_matmul(x, w, offsets, x_scale)
+    with pytest.raises(ValueError, match="K must be below 131072 for int8 x"):
+        tap.grouped_matmul(x.repeat(1, 4096), w.repeat(1, 1, 4096), offsets, x_scale, w_scale)
     with pytest.raises(ValueError, match="are for int8 operands"):
         tap.grouped_matmul(x.half(), w.half(), offsets, x_scale, w_scale)

@@ -139,6 +139,29 @@ def test_each_leg_compiles_alone_with_layers_and_micro_batches_from_the_host(bac
             combine(weights, micro_batch=3)
 
 
+@pytest.mark.parametrize("kind", [KINDS[0], KINDS[2]])
+def test_after_a_graph_break_the_compiler_stays_out_of_the_legs(kind, device):
+    """It runs a function that has no tensor argument eagerly, and then starts anew on each function that one calls."""
+
+    def serve():
+        assert kind != "tap" or loop.server.wait_for_work()
+        batch = loop.receive()
+        torch._dynamo.graph_break()
+        loop.reply(batch)
+        return batch
+
+    def only_our_operators(graph, _):
+        assert NAMESPACE in graph.code or "unbind" in graph.code, graph.code
+        return graph
+
+    with loop_through(kind, device) as loop:
+        x, ids, weights, active, layer = inputs = inputs_of(0, device, 2)
+        loop.send(x, ids, active, layer)
+        batch = torch.compile(serve, backend=only_our_operators)()
+        loop.assert_right((loop.combine(weights, layer), loop.counts(batch)), *inputs)
+        settle(device)
+
+
 @pytest.mark.parametrize(
     ("source", "compiled"), [(0, False), (2, False), (0, True)], ids=["tokens", "weights", "tokens, compiled"]
 )

@@ -7,6 +7,7 @@ from typing import Self
 import torch
 
 from ..runtime.checks import check_int
+from ..runtime.operators import untraced
 from ..symmetric import Group, SymmetricBuffer, resolve_group
 from ..symmetric.group import Rendezvous, resolve_timeout
 from .gradients import link_to
@@ -72,6 +73,7 @@ class TokenExchange:
             that each local expert is, or -1 for a place that the table leaves free. Elsewhere it is empty.
     """
 
+    @untraced
     def __init__(
         self,
         group: Group | str | None,
@@ -174,6 +176,7 @@ class TokenExchange:
             del self._links[int(micro_batch)]
         return out
 
+    @untraced
     def wait_for_work(self, timeout: float | None = None) -> bool:
         """Block the host until `receive` would not wait, and return True; or until all workers have closed, and False.
 
@@ -209,6 +212,7 @@ class TokenExchange:
             raise TypeError(f"the call is reply(y, batch), with receive's ExpertBatch, got {type(batch).__name__}")
         token_reply(name, y, batch.offsets, batch.origins)
 
+    @untraced
     def close(self) -> None:
         """Free the window, waiting for no peer. An attention rank tells the FFN ranks, which stop waiting for it."""
         if not self._window.closed:
@@ -220,6 +224,7 @@ class TokenExchange:
     def __enter__(self) -> Self:
         return self
 
+    @untraced
     def __exit__(self, kind: type | None, *_: object) -> None:
         if kind is not None and self._server is not None and not (self._window.closed or self._window.buffer.closed):
             self._window.buffer.abandon()  # or the workers would wait out their timeout

@@ -18,6 +18,7 @@ from ..runtime import Card, cdiv, describe, message_code, next_power_of_2, raise
 from ..runtime.checks import FLOATS, HALF_FLOATS, INDICES, check_dtype, check_int, check_tensor
 from ..runtime.operators import register
 from ..runtime.script import Layout, Script, layouts_of, stand_ins
+from ..sparse.matmul import MAX_K
 from .rows import lane_of, within
 
 _BAD_OFFSETS = message_code("offsets must ascend from 0 to at most the rows of x, but group {index} ends at {value}")
@@ -40,7 +41,7 @@ def grouped_matmul(
     """`x[offsets[g] : offsets[g + 1]] @ weight[g].T` for each group `g`, as `[rows, N]`. Other rows are undefined.
 
     Args:
-        x: `[rows, K]`, in fp16, bf16 or int8.
+        x: `[rows, K]`, in fp16 or bf16; or in int8, with K below 131072.
         weight: `[groups, N, K]`, in the dtype of `x`.
         offsets: int32 or int64 `[groups + 1]`, ascending from 0, on the device.
         x_scale, w_scale: for int8, float `[rows]` and `[groups, N]`. They multiply the exact int32 sums in fp32.
@@ -140,6 +141,8 @@ def _check(
     if x.dtype == torch.int8:
         if x_scale is None or w_scale is None:
             raise TypeError("int8 operands need both x_scale [rows] and w_scale [groups, N]")
+        if k >= MAX_K:
+            raise ValueError(f"K must be below {MAX_K} for int8 x, or the int32 sums could overflow, got {k}")
         check_tensor("x_scale", x_scale, FLOATS, (rows,))
         check_tensor("w_scale", w_scale, FLOATS, weight.shape[:-1])
     elif x_scale is not None or w_scale is not None:

@@ -163,7 +163,7 @@ def _write_claim(script: Script, name: str, sync_group_size: int, execute_mode: 
     claim_messages(script, context.window, context.layout, receiver, context.rule(group))
 
 
-@register("npu_attention_worker_scheduler", fake=lambda *_: None, ordered=True)
+@register("npu_attention_worker_scheduler", fake=lambda *_: None, ordered=True, capturable=False)
 def _await(schedule_context: str, device: torch.device) -> None:
     context: AttentionContext = named(schedule_context)
     script = context.window.script(_write_await, (), (), schedule_context)

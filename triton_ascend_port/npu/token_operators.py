@@ -186,7 +186,7 @@ def _write_batching(
         script.scratch(0)
 
 
-@register("npu_ffn_to_attention", fake=lambda *_: None, ordered=True)
+@register("npu_ffn_to_attention", fake=lambda *_: None, ordered=True, capturable=False)
 def ffn_to_attention(
     x: Tensor,
     session_ids: Tensor,
@@ -238,7 +238,7 @@ def _fake_combine(
     return [scales.new_empty((*scales.shape[:1], hidden), dtype=dtype), scales.new_empty(1, dtype=torch.int32)]
 
 
-@register("npu_attention_worker_combine", fake=_fake_combine, ordered=True)
+@register("npu_attention_worker_combine", fake=_fake_combine, ordered=True, capturable=False)
 def attention_worker_combine(
     schedule_context: str,
     expert_scales: Tensor,

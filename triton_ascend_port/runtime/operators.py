@@ -35,6 +35,18 @@ def watched(*args: Any) -> bool:
     return is_compiling() or _len_torch_dispatch_stack() > 0 or (is_grad_enabled() and _any_requires_grad(*args))
 
 
+def untraced[Function: Callable[..., Any]](function: Function) -> Function:
+    """Where `torch.compile` runs a caller eagerly, keep it from starting anew on `function` or on anything in it.
+
+    It does that after a graph break, and for a caller that has no tensor argument. Unlike `torch.compiler.disable`,
+    this costs a call nothing, and does not import the compiler.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which torch's own matmuls would take and return this float tensor."""
     kind = "cuda" if tensor.is_cuda else "cpu"
@@ -83,7 +95,7 @@ def _define(name: str, function: Callable, fake: Callable, writes: Sequence[str]
     schema = torch.library.infer_schema(function, mutates_args=writes, op_name=name)
     tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
     _library.define(schema, tags=tags if capturable else [*tags, torch.Tag.cudagraph_unsafe])
-    _library.impl(name, function, "CompositeExplicitAutograd")
+    _library.impl(name, untraced(function), "CompositeExplicitAutograd")
     torch.library.register_fake(f"{NAMESPACE}::{name}", mending_inductor(fake) if writes else fake, lib=_library)
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
