@@ -133,15 +133,33 @@ def test_the_graphs_that_the_compiler_makes_replay(alone):
     settle(alone.device)
 
 
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda x, group: tap.matmul_all_reduce(x, x.T, group), r"pass weight\.T"),  # by the fake
-        (lambda x, group: tap.all_reduce(x, group, reduction="two_shot"), "reduction must be"),  # before the operator
-    ],
-)
-def test_a_call_that_is_refused_in_a_trace_says_why_and_counts(call, message, imagined):
+REFUSED = {
+    r"pass weight\.T": lambda x, group: tap.matmul_all_reduce(x, x.T, group),  # by the fake
+    "reduction must be": lambda x, group: tap.all_reduce(x, group, reduction="two_shot"),  # before the operator
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_a_call_that_is_refused_in_a_trace_says_why_and_counts(message, imagined):
     tap.prepare(imagined.group, device="cpu")
     with recorded_launches(run=False) as launches, pytest.raises(Exception, match=message):
-        torch.compile(call, backend="aot_eager", fullgraph=True)(torch.ones(4, 8).half(), imagined.group)
+        torch.compile(REFUSED[message], backend="aot_eager", fullgraph=True)(torch.ones(4, 8).half(), imagined.group)
     assert [launch[0] for launch in launches] == ["_refuse_kernel"]
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_a_refusal_that_compiled_code_catches_counts_in_every_run(message, imagined):
+    def carrying_on(x):
+        try:
+            return REFUSED[message](x, imagined.group)
+        except Exception:
+            return x + 1
+
+    if "weight" in message and torch.__version__ < "2.12":
+        pytest.skip("this torch does not let compiled code catch a fake's exception")
+    tap.prepare(imagined.group, device="cpu")
+    compiled = torch.compile(carrying_on, backend="aot_eager", fullgraph=True)
+    for count in 2, 1, 1:  # the trace cannot know that it will be caught, and counts too
+        with recorded_launches(run=False) as launches:
+            compiled(torch.ones(4, 8).half())
+        assert [launch[0] for launch in launches] == ["_refuse_kernel"] * count

@@ -25,7 +25,7 @@ from torch import Tensor
 from ..runtime.operators import register, watched
 from ..symmetric import Collective, resolve_group
 from ..symmetric.group import name_of, resolve_timeout
-from .refusals import Refusable, count_now
+from .refusals import Refusable, count_in_every_run, count_now
 from .replay import run_or_repeat
 from .signature import FlatSignature
 
@@ -83,7 +83,11 @@ def entry(name: str, group_name: str = "group") -> Callable[[Callable[..., Any]]
                 flat.check_types(args)
                 if inplace:
                     check_writable(args[residual_at])
-            results = registered(group, world, timeout, *args)
+            try:
+                results = registered(group, world, timeout, *args)
+            except Exception:  # which the operator or its fake has counted once
+                count_in_every_run(group)
+                raise
             return (args[residual_at].copy_(results[0]), *results[1:]) if inplace else results
 
         call.body = body  # type: ignore[attr-defined]

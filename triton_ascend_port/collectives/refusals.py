@@ -21,7 +21,8 @@ class Refusable:
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         if kind is not None and (isinstance(group := self._group, str | None) or hasattr(group, "group_name")):
-            (_count_in_graph if is_dynamo_compiling() else count_now)(None if group is None else name_of(group))
+            count_now(name := None if group is None else name_of(group))
+            count_in_every_run(name)
 
 
 def count_now(group: str | None) -> None:
@@ -32,5 +33,13 @@ def count_now(group: str | None) -> None:
             count_refusal(members)
 
 
-# If the traced code catches the exception, the graph goes on to count the refusal on every run.
-_count_in_graph = register("count_refusal", fake=count_now, ordered=True)(count_now)
+_count_in_graph = register("count_refusal", fake=lambda group: None, ordered=True)(count_now)
+
+# The compiler calls it instead of tracing it. Only now, or the operator would take the mark with the other attributes.
+count_now._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def count_in_every_run(group: str | None) -> None:
+    """If traced code catches the refusal, its graph leaves the call out for good."""
+    if is_dynamo_compiling():
+        _count_in_graph(group)
