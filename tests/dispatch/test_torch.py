@@ -139,22 +139,19 @@ def test_each_leg_compiles_alone_with_layers_and_micro_batches_from_the_host(bac
             combine(weights, micro_batch=3)
 
 
-@pytest.mark.parametrize("kind", [KINDS[0], KINDS[2]])
-def test_after_a_graph_break_the_compiler_stays_out_of_the_legs(kind, device):
+def test_without_fullgraph_the_compiler_stays_out_of_the_legs(device):
     """It runs a function that has no tensor argument eagerly, and then starts anew on each function that one calls."""
 
     def serve():
-        assert kind != "tap" or loop.server.wait_for_work()
-        batch = loop.receive()
-        torch._dynamo.graph_break()
-        loop.reply(batch)
+        assert loop.server.wait_for_work()
+        loop.reply(batch := loop.receive())
         return batch
 
     def only_our_operators(graph, _):
-        assert NAMESPACE in graph.code or "unbind" in graph.code, graph.code
+        assert NAMESPACE in graph.code, graph.code
         return graph
 
-    with loop_through(kind, device) as loop:
+    with loop_through("tap", device) as loop:
         x, ids, weights, active, layer = inputs = inputs_of(0, device, 2)
         loop.send(x, ids, active, layer)
         batch = torch.compile(serve, backend=only_our_operators)()
@@ -163,14 +160,16 @@ def test_after_a_graph_break_the_compiler_stays_out_of_the_legs(kind, device):
 
 
 @pytest.mark.parametrize(
-    ("source", "compiled"), [(0, False), (2, False), (0, True)], ids=["tokens", "weights", "tokens, compiled"]
+    ("source", "backend"),
+    [(0, None), (2, None), (0, "aot_eager"), pytest.param(0, "inductor", marks=pytest.mark.long)],
+    ids=["tokens", "weights", "tokens, compiled", "tokens, by inductor"],
 )
 @pytest.mark.parametrize("kind", KINDS[:2])
-def test_forward_works_with_gradients_and_backward_raises(kind, source, compiled, device):
+def test_forward_works_with_gradients_and_backward_raises(kind, source, backend, device):
     with loop_through(kind, device) as loop:
         inputs = inputs_of(0, device, 2)
         inputs[source].requires_grad_()
-        run = torch.compile(loop.round, fullgraph=True, backend="aot_eager") if compiled else loop.round
+        run = torch.compile(loop.round, fullgraph=True, backend=backend) if backend else loop.round
         results = run(*inputs)
         loop.assert_right(results, *inputs)
         with pytest.raises(RuntimeError, match="combine is an inference operator and has no backward pass"):

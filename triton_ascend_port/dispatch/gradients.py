@@ -10,11 +10,12 @@ import torch
 
 
 def link_to(*sources: Any) -> torch.Tensor | None:
-    """A scalar zero that depends on each of `sources` that needs a gradient, or None if none does."""
+    """A scalar that depends on each of `sources` that needs a gradient, or None if none does. Nothing reads it."""
     link = None
     if torch.is_grad_enabled():
         for source in sources:
             if source is not None and getattr(source, "requires_grad", False):
-                part = source[None][:0].sum(dtype=torch.float32)
+                # One element, not none: inductor would drop a backward pass whose gradient goes nowhere.
+                part = source[(slice(1),) * source.ndim].sum(dtype=torch.float32)
                 link = part if link is None else link + part
     return link
