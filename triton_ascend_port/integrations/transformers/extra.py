@@ -3,7 +3,7 @@
 import importlib.util
 
 # The `transformers` extra, spelled out: this project is on no index, so pip could not find the extra by its name.
-INSTALL = 'pip install "transformers>=5" safetensors tqdm'
+INSTALL = 'pip install "transformers>=5.27" safetensors tqdm'
 
 
 def require_extra(user: str) -> None:
