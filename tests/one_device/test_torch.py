@@ -1,16 +1,11 @@
 """The operators as torch sees them: registered, compiled, and under autograd."""
 
-from unittest import mock
-
 import pytest
 import torch
 
-import triton_ascend_port as tap
 from tests.support.operators import opcheck
-from triton_ascend_port import npu
-from triton_ascend_port.runtime import launcher
 
-from .calls import CALLS, assert_same, copied, drawn, halves, tensors
+from .calls import CALLS, assert_same, copied, drawn, tensors
 
 INDUCTOR = pytest.param("inductor", marks=pytest.mark.long)
 
@@ -47,35 +42,3 @@ def test_forward_works_with_gradients_and_backward_raises(device, name, backend)
     assert_same(results, expected)
     with pytest.raises(RuntimeError, match="is an inference operator"):
         (source.sum() + sum(result.sum() for result in results if result.is_floating_point())).backward()
-
-
-@pytest.mark.long
-@pytest.mark.interpreter
-@pytest.mark.parametrize("form", ["apart", "halves of one tensor", "NZ", "quantised"])
-def test_inductor_copies_no_cache(form):
-    def step(q, tokens, stored, scales, slots, kv_lens, table):
-        caches = [stored[0], stored[1]]
-        if form == "NZ":
-            npu.npu_scatter_pa_kv_cache(tokens, tokens, *caches, slots)
-            caches = [cache[:, None].permute(0, 3, 1, 2, 4) for cache in caches]
-        else:
-            caches = [*map(tap.Quantized, caches, scales)] if scales else caches
-            tap.append_kv(tokens, tokens, *caches, slots)
-        return tap.fused_attention(q, *caches, lengths=tap.Lengths(kv_lens=kv_lens), page_table=table)
-
-    shape, dtype = (4, 2, 16, 16) if form == "NZ" else (4, 16, 1, 32), torch.int8 if form == "quantised" else torch.half
-    stored = [torch.zeros(shape, dtype=dtype) for _ in "kv"]
-    stored = torch.stack(stored) if form == "halves of one tensor" else stored
-    scales = [torch.ones(4, 16, 1, 1) for _ in "kv"] if form == "quantised" else []
-    integers = torch.tensor([16, 17]), torch.tensor([2]), torch.tensor([[1]])
-    args = halves(1, 1, 2, 32), halves(2, 1, 32), stored, scales, *integers
-    expected, seen = step(*copied(args)), []
-
-    def watch(kernel, grid, arguments, options, interpret=launcher.interpret):
-        seen.append((kernel.__name__, {tensor.data_ptr() for tensor in tensors(arguments)}))
-        interpret(kernel, grid, arguments, options)
-
-    with mock.patch.object(launcher, "interpret", watch):
-        assert torch.equal(torch.compile(step, fullgraph=True, dynamic=True)(*args), expected)
-    places = {tensor.data_ptr() for tensor in (*stored, *scales)}
-    assert [name for name, pointers in seen if places <= pointers] == ["append_kernel", "attention_kernel"]

@@ -1,6 +1,5 @@
 """`append_kv`: writes new tokens into any cache that attention reads, quantising on the way."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -50,35 +49,44 @@ def append_kv(
     if not watched(*inputs):
         _append(inputs)
         return
-    # torch must be told which factors are written: those of each token.
-    arguments: list[Any] = [slots, k, v, of_k[0], of_v[0]]
-    read: list[Any] = []
-    for _, *factors in (of_k, of_v):
-        chosen = isinstance(factors[0], Tensor) and is_per_token(factors[0])
-        arguments += factors if chosen else [None, None]
-        read += [None, None] if chosen else factors
-    arguments.append(read)
-    _operator(*arguments)
+    _operator(slots, k, *_written_then_read(*of_k), v, *_written_then_read(*of_v))
+
+
+def _written_then_read(cache: Any, scale: Any, offset: Any) -> tuple[Any, Any, Any, Any, Any]:
+    """torch must be told which factors are written: those of each token."""
+    if isinstance(scale, Tensor) and is_per_token(scale):
+        return cache, scale, offset, None, None
+    return cache, None, None, scale, offset
+
+
+def _keys_then_values(slots: Tensor, *sides: Any) -> list[tuple[Any, ...]]:
+    return [(slots, *side, *[None] * 6) for side in (sides[:6], sides[6:]) if side[0] is not None]
 
 
 @register(
-    "append_kv", fake=lambda *_: None, writes=["k_cache", "v_cache", "k_scale", "k_offset", "v_scale", "v_offset"]
+    "append_kv",
+    fake=lambda *_: None,
+    writes=["k_cache", "k_scale", "k_offset", "v_cache", "v_scale", "v_offset"],
+    split=_keys_then_values,
 )
 def _operator(
     slots: Tensor,
     k: Tensor,
-    v: Tensor | None,
     k_cache: Tensor,
-    v_cache: Tensor | None,
     k_scale: Tensor | None,
     k_offset: Tensor | None,
+    k_fixed_scale: Tensor | None,
+    k_fixed_offset: Tensor | None,
+    v: Tensor | None,
+    v_cache: Tensor | None,
     v_scale: Tensor | None,
     v_offset: Tensor | None,
-    fixed: Sequence[Tensor | None],
+    v_fixed_scale: Tensor | None,
+    v_fixed_offset: Tensor | None,
 ) -> None:
-    chosen = k_scale, k_offset, v_scale, v_offset
-    factors = [one if one is not None else other for one, other in zip(chosen, fixed, strict=True)]
-    _append([slots, k, k_cache, *factors[:2], v, v_cache, *factors[2:]])
+    k_factors = (k_fixed_scale, k_fixed_offset) if k_scale is None else (k_scale, k_offset)
+    v_factors = (v_fixed_scale, v_fixed_offset) if v_scale is None else (v_scale, v_offset)
+    _append([slots, k, k_cache, *k_factors, v, v_cache, *v_factors])
 
 
 def _append(inputs: list[Any]) -> None:

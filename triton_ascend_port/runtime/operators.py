@@ -20,10 +20,11 @@ import torch
 from torch import Tensor
 from torch._C import _any_requires_grad, _len_torch_dispatch_stack, is_grad_enabled  # type: ignore[attr-defined]
 from torch._library.effects import EffectType
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves
 
-from .written_views import mending_inductor
+from .written_views import bases_share_storage, to_bases, to_views
 
 NAMESPACE = "triton_ascend_port"
 
@@ -54,13 +55,21 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def register[Function: Callable[..., Any]](
-    name: str, *, fake: Callable[..., Any], writes: Sequence[str] = (), ordered: bool = False, capturable: bool = True
+    name: str,
+    *,
+    fake: Callable[..., Any],
+    writes: Sequence[str] = (),
+    split: Callable[..., Sequence[Sequence[Any]]] = lambda *args: [args],
+    ordered: bool = False,
+    capturable: bool = True,
 ) -> Callable[[Function], Function]:
     """Define `torch.ops.triton_ascend_port.<name>`. The decorated function goes through it only when `watched`.
 
     Args:
         fake: takes the same arguments, and returns empty results.
-        writes: the parameters that the function writes to.
+        writes: the parameters that the function writes to. It then returns nothing.
+        split: from a call's arguments, those of several calls that do its writes between them. The compiler gets these
+            where it would otherwise copy a written tensor.
         ordered: the function communicates, so the compiler may neither drop nor reorder its calls. torch cannot do that
             for an operator that also `writes`.
         capturable: False leaves it out of the CUDA graphs that `torch.compile` makes by itself, which allow no device
@@ -71,6 +80,9 @@ def register[Function: Callable[..., Any]](
     def decorate(function: Function) -> Function:
         operator = _define(name, function, fake, writes, capturable)
         _library.impl(name, _autograd_kernel(name, operator), "Autograd", with_keyset=True)
+        if writes:
+            twin = _define(f"{name}_on_bases", _on_bases(function), lambda *_: None, writes, capturable)
+            torch.library.register_torch_dispatch(operator, FunctionalTensorMode, _swap_for(twin, split), lib=_library)
         if ordered:
             _library._register_effectful_op(f"{NAMESPACE}::{name}", EffectType.ORDERED)
             torch.fx.node.has_side_effect(operator)
@@ -96,13 +108,37 @@ def _define(name: str, function: Callable, fake: Callable, writes: Sequence[str]
     tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
     _library.define(schema, tags=tags if capturable else [*tags, torch.Tag.cudagraph_unsafe])
     _library.impl(name, untraced(function), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{NAMESPACE}::{name}", mending_inductor(fake) if writes else fake, lib=_library)
+    torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
     return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+
+def _written(operator: Any) -> list[int]:
+    return [place for place, argument in enumerate(operator._schema.arguments) if argument.is_write]
+
+
+def _on_bases(function: Callable) -> Callable:
+    """The twin that `written_views` describes."""
+
+    def twin(*args: Any) -> None:
+        function(*to_views(*args))
+
+    types = {name: parameter.annotation for name, parameter in signature(function).parameters.items()}
+    return with_parameters(twin, types | {"views": Sequence[int]})
+
+
+def _swap_for(twin: Any, split: Callable[..., Sequence[Sequence[Any]]]) -> Callable[..., None]:
+    written = _written(twin)
+
+    def swap(mode: FunctionalTensorMode, operator: Any, types: Any, args: Sequence[Any], kwargs: Any) -> None:
+        for call in split(*args) if bases_share_storage(to_bases(args, written), written) else [args]:
+            mode.__torch_dispatch__(twin, types, tuple(to_bases(call, written)), {})
+
+    return swap
 
 
 def _autograd_kernel(name: str, operator: Any) -> Callable[..., Any]:
     """Every float tensor that the operator gives or writes depends on its inputs, through a node that raises."""
-    written = [place for place, argument in enumerate(operator._schema.arguments) if argument.is_write]
+    written = _written(operator)
 
     def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
         needs_gradient = is_grad_enabled() and _any_requires_grad(*args)

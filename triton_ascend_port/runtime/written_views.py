@@ -1,24 +1,42 @@
-"""Mends inductor, which lets an operator write to the wrong part of a tensor when it is given a view of it."""
+"""Lets a compiled operator write to a view, such as the half of a cache that holds the values.
 
-import sys
-from collections.abc import Callable
+The compiler rebuilds such a view from its base by an absolute storage offset, and gets it wrong when that offset is
+dynamic or the base is itself part of a larger tensor. So it is only ever shown bases: as it traces, the operator is
+swapped for a twin that takes them, with each view's place *within* its base, and makes the views when it runs.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
-import torch
+from torch._higher_order_ops.auto_functionalize import get_base
+from torch.utils.weak import WeakIdKeyDictionary
+
+_first_storages = WeakIdKeyDictionary()  # tracing gives a tensor a new one at each write
 
 
-def mending_inductor(fake: Callable[..., Any]) -> Callable[..., Any]:
-    """Inductor takes seconds to import, but it calls each operator's fake before it lowers a graph."""
+def to_bases(args: Sequence[Any], written: Sequence[int]) -> list[Any]:
+    """The twin's arguments. The last lists, for each view: which argument it is, its rank, start, shape and strides."""
+    args, views = list(args), []
+    for place in written:
+        if (view := args[place]) is not None and (base := get_base(view)) is not None:
+            views += [place, view.ndim, view.storage_offset() - base.storage_offset(), *view.shape, *view.stride()]
+            args[place] = base
+    return [*args, views]
 
-    def mended(*args: Any) -> Any:
-        if lowering := sys.modules.get("torch._inductor.lowering"):
-            lowering.lowerings.setdefault(torch.ops.aten.sym_storage_offset.default, _storage_offset)
-        return fake(*args)
 
-    return mended
+def to_views(*args: Any) -> list[Any]:
+    """The inverse of `to_bases`."""
+    *restored, views = args
+    while views:
+        place, rank, start, *views = views
+        base = restored[place]
+        restored[place] = base.as_strided(views[:rank], views[rank : 2 * rank], base.storage_offset() + start)
+        views = views[2 * rank :]
+    return restored
 
 
-def _storage_offset(tensor: Any) -> Any:
-    """With no lowering, a dynamic offset such as that of `cache[1]` is taken to be 0."""
-    offset = torch._inductor.virtualized.V.graph.current_node.meta["val"]
-    return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+def bases_share_storage(args: Sequence[Any], written: Sequence[int]) -> bool:
+    """As two halves do that were cut outside the compiled function. Inductor copies one, if one call writes both."""
+    bases = {args[place] for place in written} - {None}
+    storages = {_first_storages.setdefault(base, base.from_functional().untyped_storage()) for base in bases}
+    return len(storages) < len(bases)
