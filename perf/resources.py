@@ -63,9 +63,9 @@ def main() -> None:
         rows = [{"op": c.op, "case": c.name} | {name: getattr(usage, name) for name in fields} for c, usage in found]
         print(json.dumps(rows, indent=1))
         return
-    print(f"{'op':<28}{'case':<44}{HEADING}")
+    print(f"{'op':<28}{'case':<50}{HEADING}")
     for case, usage in found:
-        print(f"{case.op:<28}{case.name:<44}{usage.line()}", flush=True)
+        print(f"{case.op:<28}{case.name:<50}{usage.line()}", flush=True)
 
 
 if __name__ == "__main__":

@@ -327,7 +327,6 @@ def _launch(
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         maxnreg=plan.register_cap(tiling, call.card),
-        launch_pdl=chained,
     )
     return None if earlier else scratch
 

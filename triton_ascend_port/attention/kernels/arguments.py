@@ -26,7 +26,7 @@ class Spec(NamedTuple):
     BLOCK_V: tl.constexpr
     IS_PREFIX: tl.constexpr  # the keys are the shared prefix, and a tile's rows run across sequences
     WARPS: tl.constexpr
-    CHAINED: tl.constexpr  # it starts early, and so may the merge
+    CHAINED: tl.constexpr  # the merge may start early, and wait for it
 
 
 class Sizes(NamedTuple):

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ...runtime import message_code, report
-from ...runtime.chaining import let_next_kernel_start, wait_for_previous_kernel
+from ...runtime.chaining import let_next_kernel_start
 from .arguments import Band, KeysAndValues, LengthTables, Output, Query, Scoring, Sizes, Spec
 from .cache import Source, find_slots, has_bad_page, load_block
 from .output import finish
@@ -50,8 +50,7 @@ def attention_kernel(
     `merged` is the scratch of an earlier launch and of this one, if this one must merge both.
     """
     if SPEC.CHAINED:
-        wait_for_previous_kernel()
-        let_next_kernel_start()
+        let_next_kernel_start()  # it never starts early itself: its programs would crowd onto the first free SMs
     count, parts = 1, 0
     if records is not None:
         share = my_share(table, heads, tiles, tile_length)
