@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._inductor.config
 
 import triton_ascend_port as tap
 from triton_ascend_port import npu
@@ -124,3 +125,15 @@ def test_a_cache_in_the_nz_form():
         return attend(x[:1, 0, :1], *(cache[:, None].permute(0, 3, 1, 2, 4) for cache in layer))
 
     check_layers(step, lambda layer: [layer], [halves(3, 2, 4, 2, 16, 16)], True)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_compilers_older_way_of_tracing_writes(mode):
+    """vLLM selects it."""
+    x, pool = halves(3, 4, 16, 1, 32), halves(2, 2, 4, 16, 1, 32)
+    expected = pool.clone()
+    scatter(x, *expected[1])
+    torch.compiler.reset()
+    with torch._inductor.config.patch(enable_auto_functionalized_v2=False), mode():
+        torch.compile(lambda layer: scatter(x, layer[0], layer[1]), backend="aot_eager", fullgraph=True)(pool[1])
+    assert torch.equal(pool, expected)

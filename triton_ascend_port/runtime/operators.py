@@ -81,7 +81,7 @@ def register[Function: Callable[..., Any]](
         operator = _define(name, function, fake, writes, capturable)
         _library.impl(name, _autograd_kernel(name, operator), "Autograd", with_keyset=True)
         if writes:
-            twin = _define(f"{name}_on_bases", _on_bases(function), lambda *_: None, writes, capturable)
+            twin = _define(f"{name}_on_bases", _on_bases(function, writes), lambda *_: None, writes, capturable)
             torch.library.register_torch_dispatch(operator, FunctionalTensorMode, _swap_for(twin, split), lib=_library)
         if ordered:
             _library._register_effectful_op(f"{NAMESPACE}::{name}", EffectType.ORDERED)
@@ -116,14 +116,14 @@ def _written(operator: Any) -> list[int]:
     return [place for place, argument in enumerate(operator._schema.arguments) if argument.is_write]
 
 
-def _on_bases(function: Callable) -> Callable:
+def _on_bases(function: Callable, writes: Sequence[str]) -> Callable:
     """The twin that `written_views` describes."""
 
     def twin(*args: Any) -> None:
         function(*to_views(*args))
 
     types = {name: parameter.annotation for name, parameter in signature(function).parameters.items()}
-    return with_parameters(twin, types | {"views": Sequence[int]})
+    return with_parameters(twin, types | dict.fromkeys(writes, Tensor | None) | {"views": Sequence[int]})
 
 
 def _swap_for(twin: Any, split: Callable[..., Sequence[Sequence[Any]]]) -> Callable[..., None]:

@@ -15,12 +15,20 @@ _first_storages = WeakIdKeyDictionary()  # tracing gives a tensor a new one at e
 
 
 def to_bases(args: Sequence[Any], written: Sequence[int]) -> list[Any]:
-    """The twin's arguments. The last lists, for each view: which argument it is, its rank, start, shape and strides."""
+    """The twin's arguments. Each base is passed once, or the compiler may keep only one of two writes to it.
+
+    The last lists, for each view: its place among the arguments, its base's, and its rank, start, shape and strides.
+    """
     args, views = list(args), []
+    places: dict[Any, int] = {}
     for place in written:
-        if (view := args[place]) is not None and (base := get_base(view)) is not None:
-            views += [place, view.ndim, view.storage_offset() - base.storage_offset(), *view.shape, *view.stride()]
-            args[place] = base
+        if (view := args[place]) is not None:
+            base = view if get_base(view) is None else get_base(view)
+            first = places.setdefault(base, place)
+            args[place] = base if first == place else None
+            if args[place] is not view:
+                start = view.storage_offset() - base.storage_offset()
+                views += [place, first, view.ndim, start, *view.shape, *view.stride()]
     return [*args, views]
 
 
@@ -28,10 +36,9 @@ def to_views(*args: Any) -> list[Any]:
     """The inverse of `to_bases`."""
     *restored, views = args
     while views:
-        place, rank, start, *views = views
-        base = restored[place]
-        restored[place] = base.as_strided(views[:rank], views[rank : 2 * rank], base.storage_offset() + start)
-        views = views[2 * rank :]
+        place, first, rank, start, *views = views
+        shape, strides, views = views[:rank], views[rank : 2 * rank], views[2 * rank :]
+        restored[place] = args[first].as_strided(shape, strides, args[first].storage_offset() + start)
     return restored
 
 
