@@ -19,6 +19,7 @@ from tests.collectives.layers import EVERYTHING, activations, weights
 from tests.collectives.test_sequences import SEQUENCES, TWO, order_of_addition
 from tests.support.ranks import run_ranks, settle
 from triton_ascend_port.demos.ranks import LOOPBACK
+from triton_ascend_port.runtime import capture
 from triton_ascend_port.symmetric import LocalRank
 from triton_ascend_port.symmetric.relay import Relay
 
@@ -136,6 +137,21 @@ def lost_peer(rank, world, device):
 @pytest.mark.interpreter
 def test_a_lost_peer_is_an_error_and_stays_one(device):
     run_ranks(lost_peer, 2, device, may_die=[1])
+
+
+def compiled_kernels(rank, world, device):
+    tap.prepare(transport="distributed", device=device)
+    x, scales = torch.ones(4, 64, dtype=torch.float16), (torch.ones(4),) * 2
+    with capture(90) as launches:
+        tap.all_gather(x)
+        tap.matmul_all_reduce(x, x, wire_scales=scales, reduction=TWO, mode="communication")
+    return {launch.binary.name for launch in launches}
+
+
+@pytest.mark.compiles
+def test_the_local_kernels_compile():
+    kernels = {f"_{name}_kernel" for name in ("announce", "compare", "blank", "quantize", "total", "sum")}
+    assert run_ranks(compiled_kernels, 1, torch.device("cpu")) == [kernels]
 
 
 def captured(rank, world, device):

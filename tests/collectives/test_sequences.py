@@ -116,7 +116,10 @@ def run_sequence(rank, world, device, concurrent):
     return bits
 
 
-@pytest.mark.parametrize(("world", "concurrent"), [(1, True), (2, True), (3, False), (4, True), (8, False)])
+@pytest.mark.parametrize(
+    ("world", "concurrent"),
+    [(1, True), (2, True), (3, False), (4, True), pytest.param(8, False, marks=pytest.mark.long)],
+)
 def test_changing_calls_with_no_barrier(world, concurrent, device):
     first, *others = run_ranks(run_sequence, world, device, concurrent)
     assert all(bits == first for bits in others)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import triton_ascend_port as tap
 from tests.collectives.calls import Rank, assert_equal, assert_normed
 from tests.support.ranks import run_ranks, settle
+from triton_ascend_port.demos import tensor_parallel
 from triton_ascend_port.nn import ColumnParallelLinear, RowParallelLinear, SparseLinear
 from triton_ascend_port.reference import collectives as reference
 from triton_ascend_port.symmetric import LocalRank
@@ -75,9 +76,19 @@ def test_parts_may_be_uneven():
             RowParallelLinear.from_linear(linear, LocalRank(1, 3), part=part)
 
 
+def compare_small(rank, world, device):
+    return tensor_parallel.compare(device, 3, 32, 16)
+
+
+@pytest.mark.ranks
+def test_the_demos_mlp_matches_the_whole_one_and_torchs_collectives(device):
+    assert run_ranks(compare_small, 2, device) == [True, True]
+
+
+@pytest.mark.long
 @pytest.mark.end_to_end
 @pytest.mark.ranks
-def test_the_demo():
+def test_the_demo_starts_its_own_ranks():
     command = [sys.executable, "-m", "triton_ascend_port.demos.tensor_parallel"]
     output = subprocess.run(command, check=True, capture_output=True, text=True, timeout=600).stdout
     assert output.startswith("4 ranks")

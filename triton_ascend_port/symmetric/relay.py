@@ -99,7 +99,7 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @triton.jit
-def _announce_kernel(control: tl.tensor, header: tuple) -> None:
+def _announce_kernel(control: tl.tensor, header: tl.tuple) -> None:
     for word in tl.static_range(len(header)):
         tl.store(control + REFUSALS + 1 + word, header[word])
 
