@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import triton_ascend_port as tap
+from tests.support.marks import long_runs
 from tests.support.ptx import releases, store_widths, unfenced_releases
 from triton_ascend_port.runtime import CARDS, capture
 from triton_ascend_port.symmetric import LocalRank
@@ -71,9 +72,10 @@ def assert_sends_well(binary):
 @pytest.mark.parametrize(
     ("name", "m"),
     [
-        *((name, m) for name in ("gather", "reduce", "norm") for m in (8, 64, 4096)),
-        *(("ring", 64), ("ring", 4096), ("scatter", 4096), ("int8 wire", 4096), ("int4", 16), ("int4", 4096)),
-        *(("int4", 32), ("int4 gather", 16), ("int4 gather", 32), ("qkv", 4096)),
+        *(("gather", 64), ("gather", 4096), ("reduce", 8), ("reduce", 4096), ("norm", 64), ("ring", 4096)),
+        *(("scatter", 4096), ("int8 wire", 4096), ("int4", 16), ("int4", 4096)),
+        *long_runs(("gather", 8), ("reduce", 64), ("norm", 8), ("norm", 4096), ("ring", 64), ("qkv", 4096)),
+        *long_runs(("int4", 32), ("int4 gather", 16), ("int4 gather", 32)),
     ],
 )
 def test_waits_leave_the_loop_pipelined(name, m):
@@ -99,7 +101,7 @@ def test_copies_are_wide_and_do_not_spill(name, m):
     assert_sends_well(binary)
 
 
-@pytest.mark.parametrize("m", [16, 32])
+@pytest.mark.parametrize("m", [16, *long_runs((32,))])
 def test_int4_loads_wide_and_decodes_in_registers_with_few_instructions(m):
     binary = launched("int4", m)[0].binary
     loop = next(loop for loop in binary.loops if any("GMMA" in line for line in loop))
@@ -115,14 +117,11 @@ def test_int4_loads_wide_and_decodes_in_registers_with_few_instructions(m):
 @pytest.mark.parametrize(
     ("arch", "name", "m", "mma"),
     [
-        (80, "gather", 4096, "HMMA"),
         (80, "e4m3", 16, "HMMA"),
-        (86, "norm", 64, "HMMA"),
-        (89, "int8 wire", 4096, "IMMA"),
         (100, "gather", 4096, "UTCHMMA"),
-        (100, "reduce", 4096, "UTCHMMA"),
         (100, "int4 offset", 16, "MMA"),
-        (120, "scatter", 4096, "HMMA"),
+        *long_runs((80, "gather", 4096, "HMMA"), (86, "norm", 64, "HMMA"), (89, "int8 wire", 4096, "IMMA")),
+        *long_runs((100, "reduce", 4096, "UTCHMMA"), (120, "scatter", 4096, "HMMA")),
     ],
 )
 def test_other_cards(arch, name, m, mma):

@@ -10,6 +10,7 @@ import torch
 import triton_ascend_port as tap
 from tests.collectives import calls
 from tests.collectives.calls import Rank
+from tests.support.marks import long_runs
 from tests.support.ranks import run_ranks, settle
 from triton_ascend_port.runtime import interleaved
 from triton_ascend_port.symmetric import host_barrier, resolve_group, window_of
@@ -116,10 +117,7 @@ def run_sequence(rank, world, device, concurrent):
     return bits
 
 
-@pytest.mark.parametrize(
-    ("world", "concurrent"),
-    [(1, True), (2, True), (3, False), (4, True), pytest.param(8, False, marks=pytest.mark.long)],
-)
+@pytest.mark.parametrize(("world", "concurrent"), [(1, True), (2, True), (3, False), (4, True), *long_runs((8, False))])
 def test_changing_calls_with_no_barrier(world, concurrent, device):
     first, *others = run_ranks(run_sequence, world, device, concurrent)
     assert all(bits == first for bits in others)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import pytest
 import torch
 
 import triton_ascend_port as tap
@@ -127,8 +126,3 @@ PROTOCOLS = ["all_gather ring", "all_reduce two-shot", "TokenExchange", "npu tok
 def opened(name, group, device="cpu", timeout=None):
     """Collective. A context that makes the operator's window, and yields an `Operator`."""
     return OPERATORS[name](group, torch.device(device), timeout)
-
-
-def quick(values, chosen):
-    """`values` as parameters, of which all but the `chosen` are long runs."""
-    return [pytest.param(value, marks=[] if value in chosen else pytest.mark.long) for value in values]

@@ -10,7 +10,8 @@ from tests.collectives.test_work import row_sum_kernel
 from tests.dispatch.rig import expected, tokens_of
 from tests.npu.test_tokens import H, windows
 from tests.npu.test_tokens import Rank as NpuRank
-from tests.serving.operators import COLLECTIVES, member, opened, quick
+from tests.serving.operators import COLLECTIVES, member, opened
+from tests.support.marks import quick
 from triton_ascend_port import npu
 from triton_ascend_port.nn import ColumnParallelLinear, RowParallelLinear, SparseLinear
 from triton_ascend_port.runtime import launch, message_code, status_word

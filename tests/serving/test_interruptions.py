@@ -5,7 +5,8 @@ import itertools
 import pytest
 
 import triton_ascend_port as tap
-from tests.serving.operators import OPERATORS, PROTOCOLS, opened, quick
+from tests.serving.operators import OPERATORS, PROTOCOLS, opened
+from tests.support.marks import quick
 from triton_ascend_port.runtime.interpreter import Executor, executed_by
 from triton_ascend_port.symmetric import host_barrier, run_local
 

@@ -5,7 +5,8 @@ import torch
 
 import triton_ascend_port as tap
 from tests.dispatch.rig import exchanges, expected, serve, tokens_of
-from tests.serving.operators import COLLECTIVES, PROTOCOLS, member, opened, quick
+from tests.serving.operators import COLLECTIVES, PROTOCOLS, member, opened
+from tests.support.marks import quick
 from tests.support.memory import lazy_zeros
 from triton_ascend_port.symmetric import host_barrier, run_local, window_of
 from triton_ascend_port.symmetric.device import EPOCH, REFUSALS, TICKETS

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 import triton_ascend_port as tap
-from tests.serving.operators import COLLECTIVES, OPERATORS, PROTOCOLS, member, opened, quick
+from tests.serving.operators import COLLECTIVES, OPERATORS, PROTOCOLS, member, opened
+from tests.support.marks import quick
 from tests.support.ranks import run_ranks
 from tests.support.timing import AtEachStep, clock_running, held_launches
 from triton_ascend_port.runtime.interpreter import executed_by

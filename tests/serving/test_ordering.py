@@ -16,8 +16,8 @@ from triton import JITFunction
 import triton_ascend_port as tap
 from tests.collectives.test_compiled import CALLS, launched
 from tests.dispatch.test_compiled import native_loop, npu_loop
-from tests.serving.operators import quick
 from tests.support import ptx
+from tests.support.marks import quick
 from triton_ascend_port.runtime import capture
 from triton_ascend_port.symmetric import LocalRank, Peers
 
@@ -131,7 +131,7 @@ def test_no_kernel_is_missed():
         ("TokenExchange", "_combine_kernel", r"bar(rier)?(\.cta)?\.sync[^;]*;", "", "unfenced_acquires"),
         ("TokenExchange", "_combine_kernel", r"ld\.shared", "mov", "unshared_polls"),
         ("TokenExchange", "_combine_kernel", r"ld\.global\.v4", "ld.global.nc.v4", "noncoherent_loads"),
-        ("TokenExchange", "_gather_kernel", r"griddepcontrol\.wait;", "", "early_accesses"),
+        ("TokenExchange", "_gather_kernel", r"griddepcontrol\.wait ?;", "", "early_accesses"),
         ("ring 4096", "gather_kernel", r"fence\.proxy\.async\.global;", "", "unfenced_descriptor_loads"),
         (
             "norm 64",

@@ -16,7 +16,8 @@ from tests.collectives import calls
 from tests.dispatch.rig import expected, serve, tokens_of
 from tests.npu.test_tokens import BS
 from tests.npu.test_tokens import Rank as NpuRank
-from tests.serving.operators import OPERATORS, PROTOCOLS, member, opened, quick, streamed
+from tests.serving.operators import OPERATORS, PROTOCOLS, member, opened, streamed
+from tests.support.marks import quick
 from tests.support.memory import guarded
 from tests.support.races import race_detector
 from triton_ascend_port import npu

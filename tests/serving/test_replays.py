@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import triton_ascend_port as tap
-from tests.serving.operators import ONE, RING, TWO, opened, quick
+from tests.serving.operators import ONE, RING, TWO, opened
+from tests.support.marks import quick
 from tests.support.timing import held_launches
 from triton_ascend_port.symmetric import run_local
 
