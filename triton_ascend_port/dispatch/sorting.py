@@ -66,7 +66,7 @@ def sort_entries(
         keep(window.buffer.peers()), keep(window.room), keep(status_word(window.device, deferred=True)), keep(receiver),
         offsets, origins, layer, origins.shape[1], micro_batch, layout, rule, keys,
         next_power_of_2(layout.workers), most_runs, owned, next_power_of_2(owned), card.chains,
-        num_warps=_THREADS.value // 32, maxnreg=168,
+        num_warps=_THREADS.value // 32, maxnreg=168 if card.arch >= 90 else 255,  # the least that spills nothing
     )  # fmt: skip
 
 
