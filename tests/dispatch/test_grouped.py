@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import triton_ascend_port as tap
 from tests.support.ranks import settle
@@ -70,6 +71,8 @@ def test_bad_arguments_are_named(device):
     x, w, offsets, x_scale, w_scale = operands([2, 5], 24, 32, torch.int8, device)
     with pytest.raises(ValueError, match=r"offsets must have shape \[3\], a 0 and then each group's end, got \[2\]"):
         tap.grouped_matmul(x, w, offsets[1:], x_scale, w_scale)
+    with pytest.raises(TypeError, match="x must be a plain tensor, got AsyncCollectiveTensor"):
+        tap.grouped_matmul(AsyncCollectiveTensor(x), w, offsets, x_scale, w_scale)
     with pytest.raises(TypeError, match="need both x_scale"):
         tap.grouped_matmul(x, w, offsets, x_scale)
     with pytest.raises(ValueError, match="K must be below 131072 for int8 x"):

@@ -23,6 +23,7 @@ from .launcher import DEFAULT_OPTIONS, diverted, launch, open_queue
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, Any]
 
 _REGION = 1 << 48  # bytes
+_PLAIN = frozenset({type(None), Tensor, torch.nn.Parameter})
 
 
 def layout_of(tensor: Tensor) -> Layout:
@@ -31,13 +32,11 @@ def layout_of(tensor: Tensor) -> Layout:
 
 
 def layouts_of(names: Sequence[str], tensors: Sequence[Any]) -> tuple[Layout | None, ...]:
-    try:
-        return tuple([None if tensor is None else layout_of(tensor) for tensor in tensors])
-    except AttributeError:
+    if not _PLAIN.issuperset(map(type, tensors)):  # a stand-in would hide what it stands for from later checks
         for name, tensor in zip(names, tensors, strict=True):
             if tensor is not None:
                 check_tensor(name, tensor)
-        raise
+    return tuple([None if tensor is None else layout_of(tensor) for tensor in tensors])
 
 
 class Memo(dict):
