@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.support.operators import OperatorCalls
+from triton_ascend_port.attention.operands import Operands
 from triton_ascend_port.integrations import transformers as hf
 
 transformers = pytest.importorskip("transformers")
@@ -26,7 +27,7 @@ FAMILIES = {
 
 def tiny_model(family, device, **changes):
     hf.register()
-    config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES[family], **changes)
+    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | changes)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(device).eval()
 
 
@@ -57,8 +58,38 @@ def test_generation_matches_eager(device, family, cache, padded):
 def test_a_second_chunk_sees_the_first(device):
     model = tiny_model("llama", device)
     tokens = torch.randint(1, 64, (1, 9), device=device)
-    eager, ours = both(model, lambda: model(tokens[:, 5:], past_key_values=model(tokens[:, :5]).past_key_values).logits)
+
+    def second_chunk():
+        cache = transformers.DynamicCache(config=model.config)  # the fourth argument, whose name depends on the release
+        return [model(chunk, None, None, cache).logits for chunk in tokens.split(5, 1)][1]
+
+    eager, ours = both(model, second_chunk)
+    torch.testing.assert_close(ours, model(tokens).logits[:, 5:], atol=2e-4, rtol=0)
     torch.testing.assert_close(ours, eager, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("kept", "capacity"), [(3, None), (1, 12), (3, 12)])
+def test_a_model_that_drops_queries_before_its_last_layers(device, kept, capacity):
+    shapes = {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8, "global_head_dim": 16}
+    layers = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    model = tiny_model("gemma4_text", device, num_hidden_layers=4, sliding_window=16, **shapes, **layers)
+    tokens = torch.randint(1, 64, (1, 7), device=device)
+
+    def last_logits():
+        cache = capacity and transformers.StaticCache(model.config, capacity)
+        return model(tokens, None, None, cache, logits_to_keep=kept).logits
+
+    eager, ours = both(model, last_logits)
+    torch.testing.assert_close(ours, eager, atol=2e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_filling_a_static_cache_reads_no_mask(device):
+    model = tiny_model("llama", device)
+    model.set_attn_implementation("triton_ascend_port")
+    with OperatorCalls() as seen:
+        model(torch.ones(1, 7, dtype=torch.long, device=device), None, None, transformers.StaticCache(model.config, 99))
+    assert [args[Operands._fields.index("mask")] for _, args in seen.calls] == [None, None]
 
 
 def test_an_additive_mask_is_honoured(device):
@@ -74,6 +105,14 @@ def test_dropout_is_refused(device):
     model.set_attn_implementation("triton_ascend_port")
     with pytest.raises(ValueError, match="eval"):
         model(torch.ones(1, 3, dtype=torch.long, device=device))
+
+
+@pytest.mark.parametrize("name", ["sinks", "block_indices"])
+def test_what_a_model_passes_beside_the_mask_is_not_ignored(name):
+    hf.register()
+    x = torch.zeros(1, 1, 2, 16)
+    with pytest.raises(ValueError, match=f"cannot take {name}"):
+        transformers.AttentionInterface()["triton_ascend_port"](None, x, x, x, None, **{name: x})
 
 
 def test_autocast_and_gradients_need_no_care_until_backward(device):

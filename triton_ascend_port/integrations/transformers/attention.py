@@ -13,15 +13,33 @@ __all__ = ["register"]
 
 NAME = "triton_ascend_port"
 
+# Arguments that change the result, and that a model does not also put in the mask.
+_REFUSED = {"sinks": "a sink for each query", "block_indices": "a choice of key blocks"}
+
 
 def register() -> None:
     """Make `attn_implementation="triton_ascend_port"` available to `from_pretrained` and `set_attn_implementation`."""
     require_extra("register")
     from transformers import AttentionInterface, AttentionMaskInterface
-    from transformers.masking_utils import sdpa_mask
 
     AttentionInterface.register(NAME, _attention)
-    AttentionMaskInterface.register(NAME, sdpa_mask)  # without it the mask is always None, and padding is ignored
+    AttentionMaskInterface.register(NAME, _mask)  # without it the mask is always None, and padding is ignored
+
+
+def _mask(*, q_length: int, kv_length: int, **options: Any) -> Tensor | None:
+    """SDPA's mask, except that None always lines the last query up with the last key.
+
+    SDPA also has None for filling a static cache, which is causal from the first key. A model that then drops all but
+    its last queries, as Gemma 4 does, needs a mask to slice. Only an untouched one keeps the mark that lets us skip it.
+    """
+    from transformers.masking_utils import sdpa_mask
+
+    options |= {"q_length": q_length, "kv_length": kv_length}
+    mask = sdpa_mask(**options)
+    if mask is None and 1 < q_length != kv_length:
+        if (mask := sdpa_mask(**options | {"allow_is_causal_skip": False})) is not None:
+            mask.is_only_causal = True
+    return mask
 
 
 def _attention(
@@ -45,10 +63,13 @@ def _attention(
         raise ValueError(
             f'{NAME} attention never forms the weights; output_attentions needs attn_implementation="eager"'
         )
+    for name, meaning in _REFUSED.items():
+        if others.get(name) is not None:
+            raise ValueError(f'{NAME} attention cannot take {name}, {meaning}; use attn_implementation="eager"')
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
-    # No mask means what it does to SDPA: a single query sees every key, and several are causal from the first key,
-    # which differs from the last while a static cache is being filled.
+    if top_left := getattr(attention_mask, "is_only_causal", False):
+        attention_mask = None
     causal = attention_mask is None and is_causal and query.shape[2] > 1
     bias = position_bias
     if attention_mask is not None and attention_mask.is_floating_point():
@@ -59,7 +80,7 @@ def _attention(
         causal=causal,
         scale=scaling,
         softcap=softcap,
-        mask=Mask(attention_mask, top_left=True),
+        mask=Mask(attention_mask, top_left=top_left),
         bias=bias,
         sinks=s_aux,
     )
