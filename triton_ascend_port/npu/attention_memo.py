@@ -42,6 +42,7 @@ class _Translation(NamedTuple):
     out_shape: tuple[int, ...]
     out_dtype: torch.dtype
     lse_shape: tuple[int, ...]
+    queue: tuple[int, bool] | None  # that uploaded them
 
 
 _translations = Memo(256)
@@ -51,7 +52,7 @@ def attend(arguments: dict[str, Any], names: dict[str, str], out: Any = None, ls
     """Run a call of the version of the operator that has these `names`."""
     signature = _signature(arguments, out, lse)
     known = None if signature is None else _translations.get(signature)
-    if known is None:
+    if known is None or (known.queue is not None and known.queue != _queue(arguments["query"].device)):
         call = Call(arguments, names)
         out, lse = call.results(out, lse)
         if (flat := call.translate(out, lse)) is not None:
@@ -90,10 +91,12 @@ def _signature(arguments: dict[str, Any], out: Any, lse: Any) -> tuple | None:
         card = describe(device)
     except (AttributeError, TypeError, ValueError):
         return None
-    if device.type != "cuda":
-        return *given, shared, card
-    # An upload is ordered on its own stream only, and is refused in a graph.
-    return *given, shared, card, torch.cuda.current_stream(device).cuda_stream, in_graph_capture(device)
+    return *given, shared, card
+
+
+def _queue(device: torch.device) -> tuple[int, bool]:
+    """An upload is ordered on its own stream only, and is refused in a graph."""
+    return torch.cuda.current_stream(device).cuda_stream, in_graph_capture(device)
 
 
 def _described(argument: Any, device: torch.device) -> Any:
@@ -112,12 +115,13 @@ def _run_and_remember(signature: tuple | None, call: Call, flat: FlatCall, out: 
     if not repeatable or flat.lists or (origins := _origins(call, flat.operands)) is None:
         run_call(flat, None)
         return
-    kept = (
-        None if any(place in LENGTHS for place, _ in origins[1]) else KeptTables()
-    )  # on the device they change unseen
+    on_device = any(place in LENGTHS for place, _ in origins[1])  # where they change unseen
+    kept = None if on_device else KeptTables()
     plan = plan_call(flat.operands, flat.options)
     plan.run(flat.operands, kept)
-    _translations.keep(signature, _Translation(plan, kept, *origins, tuple(out.shape), out.dtype, tuple(lse.shape)))
+    queue = _queue(out.device) if call.uploads and out.is_cuda else None
+    results = tuple(out.shape), out.dtype, tuple(lse.shape)
+    _translations.keep(signature, _Translation(plan, kept, *origins, *results, queue))
 
 
 def _origins(call: Call, operands: Operands) -> tuple[list, list, list] | None:
