@@ -41,7 +41,19 @@ def plain(**choices):
     return Drawn(0, **PLAIN | {"layout": "BSND"} | choices)
 
 
-@pytest.mark.parametrize("seed", range(200))
+def quick_if(quick, cases):
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.long) for case in cases]
+
+
+QUICK_SEEDS = (*range(48), 105)
+
+
+def test_the_quick_seeds_make_every_choice():
+    choices = [set(Drawn(seed).chosen.items()) for seed in range(200)]
+    assert set().union(*(choices[seed] for seed in QUICK_SEEDS)) == set().union(*choices)
+
+
+@pytest.mark.parametrize("seed", quick_if(QUICK_SEEDS, range(200)))
 def test_drawn_combinations(device, seed):
     if device.type == "cuda" and seed >= 30:
         pytest.skip("each combination is a compile")
@@ -56,8 +68,12 @@ def test_calls_that_engines_make(device, name):
     call.check(*call.run(npu, device))
 
 
+# Between them these take every kind of cache, scale, mask and output through the compiler.
+QUICK_COMPILES = ("window and sinks", "quantised MLA", "tensor lists", "packed tree", "left padding", 0, 1, 3)
+
+
 @pytest.mark.compiles
-@pytest.mark.parametrize("name", [*ENGINE_CALLS, *range(5)])
+@pytest.mark.parametrize("name", quick_if(QUICK_COMPILES, [*ENGINE_CALLS, *range(5)]))
 def test_combinations_compile(name):
     call = plain(**ENGINE_CALLS[name]) if name in ENGINE_CALLS else Drawn(name)
     with capture(90) as launches:

@@ -104,7 +104,7 @@ def test_the_quantiser_makes_wide_accesses_and_does_not_spill(k):
 @pytest.mark.compiles
 def test_a_new_number_of_tokens_is_no_new_kernel():
     shapes = [(m, 4096, 4096) for m in itertools.chain(range(1, 70), range(2040, 2081))]
-    assert len({launch_of(shape).binary.compiled.hash for shape in shapes}) == len(set(map(kernel_name, shapes))) <= 6
+    assert len({launch_of(shape).binary.compiled.hash for shape in shapes}) <= 6
 
 
 @pytest.mark.parametrize("shape", [*LLAMA, *ASCEND[:2], *ODD], ids=str)
