@@ -94,7 +94,9 @@ def test_waits_leave_the_loop_pipelined(name, m):
         assert 2 * 32 * binary.compiled.metadata.num_warps * binary.registers <= 65536
 
 
-@pytest.mark.parametrize(("name", "m"), [("bare gather", 64), ("serial", 64), ("bare norm", 4), ("bare norm", 1024)])
+@pytest.mark.parametrize(
+    ("name", "m"), [("bare gather", 64), ("serial", 64), ("bare norm", 4), *long_runs(("bare norm", 1024))]
+)
 def test_copies_are_wide_and_do_not_spill(name, m):
     binary = launched(name, m)[0].binary
     assert binary.spill_bytes == 0
