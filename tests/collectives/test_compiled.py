@@ -103,6 +103,14 @@ def test_copies_are_wide_and_do_not_spill(name, m):
     assert_sends_well(binary)
 
 
+def test_int8_weights_load_wide_at_decode():
+    weight = tap.QuantizedWeight(meta(N, K, dtype=torch.int8), meta(N))
+    with capture(90) as launches:
+        tap.matmul_all_reduce(meta(16, K), weight, LocalRank(0, 8))
+    opcodes = {line.split()[0] for line in launches[0].binary.hot_loop}
+    assert {name for name in opcodes if name.startswith(("LDGSTS", "I2F", "LDS.U"))} == {"LDGSTS.E.BYPASS.128"}
+
+
 @pytest.mark.parametrize("m", [16, *long_runs((32,))])
 def test_int4_loads_wide_and_decodes_in_registers_with_few_instructions(m):
     binary = launched("int4", m)[0].binary

@@ -35,7 +35,7 @@ def decode_kernel(codes, decoder, out, ROWS: tl.constexpr, BYTES: tl.constexpr, 
     tile = load_tile(codes, span(0, ROWS, ROWS), span(0, BYTES, BYTES))
     columns = span(0, K, K)
     if tile.dtype.is_int16():
-        columns = Span(tl.reshape(word_order(columns.at[None, :]), (K,)), columns.inside)
+        columns = Span(tl.reshape(word_order(columns.at[None, :], K // BYTES), (K,)), columns.inside)
     store_tile(out, channels, columns, decode(tile, decoder, scale, offset, out.data.dtype.element_ty))
 
 
@@ -52,7 +52,7 @@ def decoded(format, dtype, has_offset, words=False, **model):
         data = values = codes.view({"int8": torch.int8, "e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}[format])
     scale, offset = torch.randn(N, 2).to(dtype), torch.randn(N, 2).to(dtype) if has_offset else None
     weight, out = tap.QuantizedWeight(data, scale, offset, group_size=32, format=format), torch.empty(N, K, dtype=dtype)
-    stored = weight.words if words else weight.codes
+    stored = weight.codes.view(torch.int16) if words else weight.codes
     arguments = as_matrix(stored), weight.decoder(CARDS[90]), as_matrix(out), *stored.shape, N, K
     with modelled(**model):
         launch(decode_kernel, (1,), out.device, *arguments, num_warps=1)
@@ -73,8 +73,9 @@ def test_every_code_decodes_exactly(format, dtype, has_offset):
 
 
 @pytest.mark.parametrize(("dtype", "has_offset"), [(BF16, False), (FP16, False), (BF16, True)], ids=str)
-def test_every_word_of_int4_decodes_exactly(dtype, has_offset):
-    torch.testing.assert_close(*decoded("int4", dtype, has_offset, words=True), rtol=0, atol=0)
+@pytest.mark.parametrize("format", ["int4", "int8"])
+def test_every_word_decodes_exactly(format, dtype, has_offset):
+    torch.testing.assert_close(*decoded(format, dtype, has_offset, words=True), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("format", "right", "wrong"), [("int4", "0x6A", "0xEA"), ("int8", "0x4140", "0x4041")])

@@ -91,14 +91,27 @@ def test_integer_weights_round_once(format, factors, group_size, has_offset, dty
     [(1, 8, 0, False, BF16), (32, 296, 64, False, FP16), (16, 1032, 128, True, BF16), (5, 1024, 128, False, BF16)],
     ids=str,
 )
-def test_int4_words_meet_the_right_columns_of_few_rows(m, k, group_size, has_offset, dtype, device):
+@pytest.mark.parametrize("bits", [4, 8])
+def test_words_meet_the_right_columns_of_few_rows(bits, m, k, group_size, has_offset, dtype, device):
     values, x = torch.randint(-8, 8, (24, k)).to(device, torch.int8), torch.randint(-3, 4, (m, k)).to(device, dtype)
     scale = torch.randint(1, 5, (24, -(-k // (group_size or k)))).to(device, dtype)
     offset = 2 - scale if has_offset else None
-    weight = tap.QuantizedWeight(tap.pack_int4(values), scale, offset, group_size=group_size)
-    assert weight.codes_for(m, dtype) is weight.words
+    weight = tap.QuantizedWeight(tap.pack_int4(values) if bits == 4 else values, scale, offset, group_size=group_size)
+    assert weight.codes_for(m, dtype).dtype == torch.int16
     exact = x.double() @ reference.dequantize(values, scale, offset, group_size, dtype).double().T
     assert_equal(product(x, weight), exact.to(dtype))
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [lambda w: w[:, :63], lambda w: w[:, 1:65], lambda w: w.flatten()[: 24 * 65].view(24, 65)[:, :64], torch.t],
+    ids=["odd K", "odd start", "odd rows", "transposed"],
+)
+def test_int8_that_is_not_in_words_is_read_as_bytes(cut, device):
+    values = cut(torch.randint(-128, 128, (24, 66)).to(device, torch.int8))
+    x = torch.randint(-3, 4, (2, values.shape[1])).to(device, BF16)
+    weight = tap.QuantizedWeight(values, x.new_ones(1))
+    assert_equal(product(x, weight), (x.double() @ values.double().T).to(BF16))
 
 
 @pytest.mark.parametrize(

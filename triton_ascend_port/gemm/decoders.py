@@ -10,7 +10,7 @@ from .operands import Matrix, Span, load_tile
 
 
 class Decoder(NamedTuple):
-    """How to read a weight whose `Matrix` holds uint8 codes, or int16 words of four int4 along K."""
+    """How to read a weight whose `Matrix` holds uint8 codes, or int16 words of two int8 or four int4 along K."""
 
     scale: Matrix  # [N, groups]
     offset: Matrix | None
@@ -45,20 +45,21 @@ def decode(codes: tl.tensor, decoder: Decoder, scale: tl.tensor, offset: tl.tens
 
 
 @triton.jit
-def word_order(x: tl.tensor) -> tl.tensor:
-    """`[M, K]` with each 32 columns in the order 0, 4, ..., 28, 1, 5, ..., in which words of int4 decode.
+def word_order(x: tl.tensor, FIELDS: tl.constexpr) -> tl.tensor:
+    """`[M, K]` in the order in which words of `FIELDS` values decode: field 0 of eight words, then field 1, and so on.
 
     No column leaves its group of scales.
     """
-    return tl.reshape(tl.permute(tl.reshape(x, (x.shape[0], x.shape[1] // 32, 8, 4)), (0, 1, 3, 2)), x.shape)
+    words = tl.reshape(x, (x.shape[0], x.shape[1] // (8 * FIELDS), 8, FIELDS))
+    return tl.reshape(tl.permute(words, (0, 1, 3, 2)), x.shape)
 
 
 @triton.jit
 def _values(codes: tl.tensor, decoder: Decoder, DTYPE: tl.constexpr) -> tl.tensor:
-    if decoder.FORMAT == "int8":
+    if codes.dtype.is_int16():
+        return _from_words(codes, decoder.FORMAT, tl.float16 if DTYPE.is_fp32() else DTYPE).to(DTYPE)
+    elif decoder.FORMAT == "int8":
         return _from_int8(codes, DTYPE)
-    elif codes.dtype.is_int16():
-        return _from_int4_words(codes, DTYPE)
     elif decoder.FORMAT == "int4":
         return _from_int4(codes, DTYPE)
     elif decoder.FORMAT == "int4_n":
@@ -80,11 +81,8 @@ def _from_int8(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if DTYPE.is_fp32():
         return (codes.to(tl.int32) ^ 0x4B000080).to(DTYPE, bitcast=True) - (2.0**23 + 128)
     else:
-        POWER: tl.constexpr = 0x43004300 if DTYPE.is_bf16() else 0x64006400  # 128 or 1024, twice
         even, odd = tl.split(tl.reshape(codes, (codes.shape[0], codes.shape[1] // 2, 2)))
-        pair = _spread((even.to(tl.uint16) | odd.to(tl.uint16) << 8).to(tl.int32))
-        # The low seven bits, less the sign bit's 128.
-        return _halves(_splice(pair, 0x7F007F, POWER), DTYPE) - _halves(_splice(pair, 0x800080, POWER), DTYPE)
+        return _low_bytes(_spread((even.to(tl.uint16) | odd.to(tl.uint16) << 8).to(tl.int32)), DTYPE)
 
 
 @triton.jit
@@ -99,15 +97,30 @@ def _from_int4(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _from_int4_words(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """int16 `[N, K / 4]` as `[N, K]` in `word_order`: the same nibble of two neighbours makes a pair of floats."""
+def _from_words(words: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """int16 words as `[N, K]` in `word_order`: the same field of two neighbours makes a pair of 16-bit floats."""
     N: tl.constexpr = words.shape[0]
+    FIELDS: tl.constexpr = 4 if FORMAT == "int4" else 2
     pairs = _pack(*tl.split(tl.reshape(words, (N, words.shape[1] // 2, 2))))
-    nibbles = tl.join(tl.join(pairs, pairs >> 8), tl.join(pairs >> 4, pairs >> 12))
-    nibbles = tl.permute(tl.reshape(nibbles, (N, words.shape[1] // 8, 4, 4)), (0, 1, 3, 2))
-    return _low_nibbles(tl.reshape(nibbles, (N, 2 * words.shape[1])), tl.float16 if DTYPE.is_fp32() else DTYPE).to(
-        DTYPE
-    )
+    fields = tl.join(pairs, pairs >> 8)
+    if FORMAT == "int4":
+        fields = tl.join(fields, tl.join(pairs >> 4, pairs >> 12))
+    fields = tl.permute(tl.reshape(fields, (N, words.shape[1] // 8, 4, FIELDS)), (0, 1, 3, 2))
+    fields = tl.reshape(fields, (N, FIELDS * words.shape[1] // 2))
+    if FORMAT == "int4":
+        return _low_nibbles(fields, DTYPE)
+    else:
+        return _low_bytes(fields, DTYPE)
+
+
+@triton.jit
+def _low_bytes(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The int8 at the bottom of each half of int32 `[..., n]`, as 16-bit floats `[..., 2n]`."""
+    if DTYPE.is_bf16():  # too short for eight bits, so this is the low seven, less the sign bit's 128
+        low, sign = _splice(words, 0x7F007F, 0x43004300), _splice(words, 0x800080, 0x43004300)
+        return _halves(low, DTYPE) - _halves(sign, DTYPE)
+    else:
+        return _halves(_splice(words, 0xFF00FF, 0x64806480), DTYPE) - (1024.0 + 128)
 
 
 @triton.jit

@@ -35,9 +35,8 @@ def multiply_tile(
     the tensor descriptors `x_box` and `w_box`, TMA loads both operands from `corner`.
     """
     DTYPE: tl.constexpr = x.data.dtype.element_ty
-    PACKED: tl.constexpr = (
-        w.data.dtype.element_ty.primitive_bitwidth // 4 if TILES.DECODED and decoder.FORMAT == "int4" else 1
-    )
+    WORDS: tl.constexpr = w.data.dtype.element_ty.is_int16()
+    PACKED: tl.constexpr = (2 if TILES.DECODED and decoder.FORMAT == "int4" else 1) * (2 if WORDS else 1)
     if not TILES.DECODED:
         w_rows = cols
     else:
@@ -64,8 +63,8 @@ def multiply_tile(
             w_tile = w_box.load([corner.col, k])
         if TILES.DECODED:
             w_tile = decode(w_tile, decoder, scale, offset, DTYPE)
-        if PACKED == 4:
-            x_tile = word_order(x_tile)
+        if WORDS:
+            x_tile = word_order(x_tile, PACKED)
         if TILES.TRANSPOSED:
             acc = tl.dot(w_tile, x_tile.T, acc, out_dtype=acc.dtype)
         else:

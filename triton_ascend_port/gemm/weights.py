@@ -75,7 +75,6 @@ class QuantizedWeight:
             self.data = self.codes.T.view(torch.int32).T
         else:
             self.codes = data.view(torch.uint8)
-        self.words = self.codes.view(torch.int16) if self.format == "int4" and k else None
         # Made now, because a call must not copy from the host.
         self._table = _table(self.format, self.device) if self.format in ("hifloat8", "e4m3") else None
 
@@ -87,15 +86,17 @@ class QuantizedWeight:
         )
 
     def codes_for(self, tile_rows: int, dtype: torch.dtype) -> torch.Tensor:
-        """`words` where they are faster than `codes`: they load 128 bits at a time, but x must be reordered."""
+        """`codes`, as int16 words where those are faster: they load 128 bits at a time, but x must be reordered."""
         # With more rows a decode in fp32 spills. With other groups Triton may pass the tile through shared memory.
         most = 32 if self.offset is None and self.scale.dtype == dtype else 16
-        if self.words is not None and tile_rows <= most and self.group_size in (0, 64, 128):
-            return self.words
-        return self.codes
+        codes = self.codes
+        if self.format not in ("int4", "int8") or tile_rows > most or self.group_size not in (0, 64, 128):
+            return codes
+        odd = (codes.shape[1] | codes.stride(0) | int(codes.storage_offset())) & 1
+        return codes if odd or codes.stride(1) != 1 or not codes.numel() else codes.view(torch.int16)
 
     def decoder(self, card: Card) -> Decoder:
-        """The kernel argument that goes with `codes` or `words`."""
+        """The kernel argument that goes with `codes_for`."""
         tabled = self.format == "hifloat8" or (self.format == "e4m3" and card.arch < 89)
         return Decoder(
             _as_factors(self.scale),
