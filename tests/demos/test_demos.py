@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import triton_ascend_port as tap
+from tests.demos import models
 from tests.support.ranks import run_ranks
-from triton_ascend_port.demos import real_model, tour, trials
+from triton_ascend_port.demos import attention_ffn, real_model, tour, trials
 
 pytestmark = pytest.mark.end_to_end
 
@@ -50,6 +51,14 @@ def test_a_nan_is_infinitely_far_and_an_outlier_hides_nothing():
     assert trials.distance(expected * torch.nan, expected) == torch.inf
 
 
+@pytest.mark.ranks
+def test_a_model_goes_through_all_five(tmp_path, capfd):
+    pytest.importorskip("transformers")
+    assert real_model.main([models.save(tmp_path), "--prompt=Hello", "--tokens=2"]) == 0
+    assert capfd.readouterr().out.count(" ok") == 5
+
+
+@pytest.mark.long
 def test_a_real_model():
     pytest.importorskip("transformers")
     finished = python("triton_ascend_port.demos.real_model", "--tokens", 7)
@@ -97,6 +106,26 @@ def test_a_layer_is_found_in_each_family(family, sizes, name, up, down):
 
 def test_a_folder_that_holds_no_model_is_named(tmp_path):
     pytest.importorskip("transformers")
-    finished = python("triton_ascend_port.demos.real_model", tmp_path)
-    assert finished.returncode == 1
-    assert f"cannot load {tmp_path} as a causal language model" in finished.stderr
+    with pytest.raises(SystemExit, match=f"cannot load {tmp_path} as a causal language model"):
+        real_model.main([str(tmp_path)])
+
+
+@torch.no_grad()
+def expert_block(rank, world, device):
+    with mock.patch.object(attention_ffn, "LAYERS", 2):
+        return attention_ffn.run(device)
+
+
+@pytest.mark.ranks
+def test_the_expert_block_reproduces_transformers(device):
+    pytest.importorskip("transformers")
+    assert run_ranks(expert_block, 2, device) == [True, True]
+
+
+@pytest.mark.long
+@pytest.mark.ranks
+def test_the_expert_block_starts_four_ranks():
+    pytest.importorskip("transformers")
+    finished = python("triton_ascend_port.demos.attention_ffn")
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert finished.stdout.count("from transformers  ok") == 4

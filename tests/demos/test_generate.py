@@ -16,7 +16,7 @@ from tests.support.ranks import run_ranks
 from triton_ascend_port.demos import checkpoints, sparsify
 from triton_ascend_port.demos.checking import Run
 from triton_ascend_port.demos.generate import __main__ as cli
-from triton_ascend_port.demos.generate import cache, comparing, tensor_parallel
+from triton_ascend_port.demos.generate import cache, comparing, loop, tensor_parallel
 from triton_ascend_port.demos.generate.streaming import Printer
 
 transformers = pytest.importorskip("transformers")
@@ -153,6 +153,20 @@ def test_any_number_of_ranks_up_to_the_heads_shares_them_out(heads, kv_heads):
         for mine, kv in shares:
             read = [kv[nth // (len(mine) // len(kv))] for nth in range(len(mine))]
             assert read == [head // (heads // kv_heads) for head in mine] != []
+
+
+@pytest.mark.parametrize(
+    ("prompts", "shared"), [([[1, 2, 3, 4], [1, 5, 3, 4]], 1), ([[1, 2, 3], [1, 2]], 1), ([[1, 2, 3]], 2), ([[1]], 0)]
+)
+def test_prompts_share_their_common_start_but_no_last_token(prompts, shared):
+    assert loop.common_start(prompts) == shared
+
+
+def test_no_check_never_runs_transformers(tmp_path, device):
+    with mock.patch.object(checkpoints, "load_reference", side_effect=AssertionError):
+        passed, printed = run(device, models.save(tmp_path), "--no-check", "--tokens=1")
+    assert passed
+    assert ("tokens a second" in printed) == (device.type == "cuda")
 
 
 def test_sequences_get_pages_of_their_own():

@@ -41,9 +41,11 @@ def native_loop(arch, tokens=128, rank=0, layer=0, micro_batch=0, **options):
     return calls
 
 
-@pytest.mark.parametrize(
-    ("arch", "options"), [(90, {}), (90, {"int8": True, "synchronous": False}), (80, {}), (100, {})], ids=str
-)
+UNUSUAL = {"int8": True, "synchronous": False}
+LONG = [pytest.param(*case, marks=pytest.mark.long) for case in [(90, UNUSUAL), (80, {}), (100, {})]]
+
+
+@pytest.mark.parametrize(("arch", "options"), [(90, {}), (80, UNUSUAL), *LONG], ids=str)
 def test_the_native_loop(arch, options):
     calls = native_loop(arch, **options)
     assert [len(calls[name]) for name in ("dispatch", "receive", "reply", "combine")] == [1, 2, 1, 1]

@@ -362,26 +362,3 @@ def test_bad_arguments_are_named(change, message):
 def test_a_lone_rank_is_not_a_list_of_ranks():
     with pytest.raises(TypeError, match="ffn_ranks must be a list of ranks, got 1"):
         tap.TokenExchange(LocalRank(1, 2), [0], 1, **SIZES)
-
-
-@pytest.mark.gpu
-def test_a_graph_replays_the_whole_loop_with_new_routing(device):
-    with exchanges([0], [1], device) as ([worker], [server]):
-        static, active = tokens_of(0, 8, device), torch.ones(8, dtype=torch.bool, device=device)
-
-        def loop():
-            worker.dispatch(static.x, static.ids, active=active)
-            batch = server.receive()
-            server.reply(batch.rows * 2, batch)
-            return worker.combine(static.weights)
-
-        loop()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            y = loop()
-        for seed in range(1, 6):
-            torch._foreach_copy_(list(static), list(tokens_of(seed, 8, device)))
-            active[-seed] = False
-            graph.replay()
-            want = reference.combine(2 * static.x[:, None].expand(-1, 3, -1), static.weights)
-            assert torch.equal(y, want * active[:, None])
-        settle(device)

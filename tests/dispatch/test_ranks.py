@@ -61,8 +61,13 @@ def many_layers(rank, world, device, attention, options):
 
 @pytest.mark.parametrize(
     ("world", "attention", "options"),
-    [(2, [1], {}), (4, [0, 1], {"int8": True}), (4, [3, 1, 2], {"synchronous": False}), (4, [0], {})],
-    ids=["1+1", "2+2 int8", "3+1 asynchronous", "1+3"],
+    [
+        pytest.param(4, [0, 1], {"int8": True}, id="2+2 int8"),
+        pytest.param(3, [2, 1], {"synchronous": False}, id="2+1 asynchronous"),
+        pytest.param(2, [1], {}, id="1+1", marks=pytest.mark.long),
+        pytest.param(4, [3, 1, 2], {"synchronous": False}, id="3+1 asynchronous", marks=pytest.mark.long),
+        pytest.param(4, [0], {}, id="1+3", marks=pytest.mark.long),
+    ],
 )
 def test_many_layers_with_delays(world, attention, options, device):
     run_ranks(many_layers, world, device, attention, options)

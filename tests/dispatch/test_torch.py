@@ -14,6 +14,7 @@ from tests.support.ranks import settle
 from triton_ascend_port.dispatch import server, worker
 from triton_ascend_port.dispatch.names import named
 from triton_ascend_port.npu import _afd, token_operators
+from triton_ascend_port.runtime import assume, describe
 from triton_ascend_port.runtime.operators import NAMESPACE
 
 BODIES = {
@@ -34,6 +35,13 @@ BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)]
 @pytest.fixture(autouse=True)
 def _nothing_compiled_yet():
     torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def _few_programs(device):
+    """Each costs the interpreter time, and none of these tests is about how they share the work."""
+    with assume(describe(device)._replace(sm_count=1)):
+        yield
 
 
 def run_body(name, args):
@@ -64,7 +72,7 @@ def opcheck_each_leg(one_round):
 def test_every_leg_passes_opcheck(kind, device):
     names = [name for name in BODIES if name.startswith("npu") == (kind != "tap")]
     with loop_through(kind, device) as loop:
-        inputs = inputs_of(0, device)
+        inputs = inputs_of(0, device)  # full, so that no row of a batch is undefined
         assert opcheck_each_leg(lambda: loop.round(*inputs)) == names
         loop.assert_right(loop.round(*inputs), *inputs)
         settle(device)

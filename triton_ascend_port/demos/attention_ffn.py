@@ -18,7 +18,7 @@ from triton_ascend_port import TokenExchange, check, grouped_matmul
 
 from .checkpoints import require_transformers
 from .experts import cut_into_experts
-from .ranks import joined, torchrun, under_torchrun
+from .ranks import add_cpu_argument, joined, torchrun, under_torchrun
 
 HIDDEN, INNER, EXPERTS, TOP_K, SHARED = 128, 64, 8, 2, 2
 LAYERS, MICRO_BATCHES, TOKENS = 3, 2, 6
@@ -96,9 +96,8 @@ def serve(exchange: TokenExchange, blocks: list[torch.nn.Module], int8: bool) ->
         gate_up = (gate_up / w_scale[..., None]).round().to(torch.int8)
     while exchange.wait_for_work():
         batch = exchange.receive()
-        gate, up = grouped_matmul(batch.rows, gate_up, batch.offsets, batch.scales, w_scale, layer=batch.layer).chunk(
-            2, 1
-        )
+        x = grouped_matmul(batch.rows, gate_up, batch.offsets, batch.scales, w_scale, layer=batch.layer)
+        gate, up = x.chunk(2, 1)
         exchange.reply(grouped_matmul(F.silu(gate) * up, down, batch.offsets, layer=batch.layer), batch)
 
 
@@ -131,7 +130,7 @@ def run(device: torch.device) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cpu", action="store_true", help="run on the CPU even if there is a GPU")
+    add_cpu_argument(parser)
     args = parser.parse_args()
     require_transformers()
     if not under_torchrun():

@@ -1,5 +1,6 @@
 """Starting ranks on one machine, and joining them into a process group."""
 
+import argparse
 import contextlib
 import os
 import subprocess
@@ -35,6 +36,10 @@ def torchrun(world: int, module: str, *args: str) -> int:
 def highest(group: Group | None, value: float) -> float:
     """The largest `value` of any rank; with no group, this rank's. It touches no device."""
     return value if group is None else max(exchange(group, value, resolve_timeout(None), "report a measurement"))
+
+
+def add_cpu_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cpu", action="store_true", help="run on the CPU even where there is a GPU")
 
 
 def default_device(*, cpu: bool = False) -> torch.device:

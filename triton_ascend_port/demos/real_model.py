@@ -17,7 +17,7 @@ from torch import Tensor
 from ..integrations import transformers as hf
 from .checking import decode, judge
 from .checkpoints import Tokenizer, add_model_argument, load_reference, require_transformers
-from .ranks import default_device, torchrun, under_torchrun
+from .ranks import add_cpu_argument, default_device, torchrun, under_torchrun
 
 
 def check_attention(exact: Any, half: Any, tokenizer: Tokenizer, prompt: list[int], steps: int) -> bool:
@@ -63,13 +63,13 @@ def middle_mlp(model: Any, prompt: Tensor) -> tuple[str, list[Tensor]]:
     return name.rpartition(".")[0], tensors
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog=f"python -m {__spec__.name}", description=__doc__)
     add_model_argument(parser)
     parser.add_argument("--prompt", default="What is the capital of France?")
     parser.add_argument("--tokens", type=int, default=16, help="the most to generate (16)")
-    parser.add_argument("--cpu", action="store_true", help="run on the CPU even where there is a GPU")
-    args = parser.parse_args()
+    add_cpu_argument(parser)
+    args = parser.parse_args(argv)
     if args.tokens < 1:
         parser.error(f"--tokens must be at least 1, got {args.tokens}")
     if under_torchrun():
@@ -78,8 +78,8 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def main() -> int:
-    args = parse_arguments()
+def main(argv: list[str]) -> int:
+    args = parse_arguments(argv)
     device = default_device(cpu=args.cpu)
     exact, half = (load_reference(args.model, dtype, device) for dtype in (torch.float32, torch.float16))
     tokenizer = Tokenizer(args.model)
@@ -99,4 +99,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -13,7 +13,7 @@ import torch
 from triton_ascend_port.integrations import transformers as hf
 
 from .checkpoints import Tokenizer, add_model_argument, is_quantized, load_config, load_model, require_transformers
-from .ranks import default_device
+from .ranks import add_cpu_argument, default_device
 
 SAMPLES, CHARACTERS = 8, 1024
 
@@ -22,7 +22,7 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog=f"python -m {__spec__.name}", description=__doc__)
     add_model_argument(parser)
     parser.add_argument("--out", type=Path, required=True, help="a new folder for the checkpoint")
-    parser.add_argument("--cpu", action="store_true", help="run on the CPU even where there is a GPU")
+    add_cpu_argument(parser)
     args = parser.parse_args(argv)
     if args.out.exists() and not (args.out.is_dir() and not any(args.out.iterdir())):
         parser.error(f"--out must be a new or empty folder, got {args.out}")

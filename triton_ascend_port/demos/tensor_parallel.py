@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import triton_ascend_port as tap
 
-from .ranks import joined, torchrun, under_torchrun
+from .ranks import add_cpu_argument, joined, torchrun, under_torchrun
 
 
 @torch.inference_mode()
@@ -70,7 +70,7 @@ def _error(ours: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog=f"torchrun -m {__spec__.name}", description=__doc__.splitlines()[0])
-    parser.add_argument("--cpu", action="store_true", help="run on the CPU even where there is a GPU")
+    add_cpu_argument(parser)
     args = parser.parse_args()
     if not under_torchrun():
         return torchrun(4, __spec__.name, *sys.argv[1:])

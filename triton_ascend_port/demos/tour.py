@@ -7,11 +7,11 @@ import torch.distributed as dist
 
 from ..runtime import describe
 from . import trials
-from .ranks import joined, torchrun, under_torchrun
+from .ranks import add_cpu_argument, joined, torchrun, under_torchrun
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--cpu", action="store_true", help="run on the CPU even where there is a GPU")
+    add_cpu_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:

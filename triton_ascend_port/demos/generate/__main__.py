@@ -16,7 +16,7 @@ import torch.distributed as dist
 import triton_ascend_port as tap
 
 from .. import checkpoints
-from ..ranks import default_device, joined, torchrun, under_torchrun
+from ..ranks import add_cpu_argument, default_device, joined, torchrun, under_torchrun
 from . import comparing, disaggregated, tensor_parallel
 from .llama import Llama, check_config
 from .loop import Request, common_start, generate
@@ -38,7 +38,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     option("--ranks", type=int, metavar="N", help="start N ranks, as torchrun would")
     option("--ffn-ranks", type=int, default=0, metavar="N", help="run the MLPs on the last N ranks, and no attention")
     option("--no-check", action="store_true", help="never run transformers, which needs room for the model in fp32")
-    option("--cpu", action="store_true", help="run on the CPU even where there is a GPU")
+    add_cpu_argument(parser)
     args = parser.parse_args(argv)
     for name, least in ("tokens", 1), ("ranks", 1), ("ffn_ranks", 0):
         if (value := getattr(args, name)) is not None and value < least:
@@ -97,18 +97,21 @@ def run(args: argparse.Namespace, device: torch.device) -> bool:
             print(describe(args, request, device, len(attention_ranks)), flush=True)
         printer = Printer(args.prompts, tokenizer.decode) if rank == 0 else None
         runs = generate(model.to(device), request, show=printer)
-        if args.no_check:
-            return True
+        speed = comparing.our_speed(model, request) if device.type == "cuda" else None
 
         load = functools.partial(checkpoints.load_reference, args.model, device=device)
-        speed = comparing.our_speed(model, request) if device.type == "cuda" else None
-        if args.cache or checkpoints.is_quantized(checkpoints.load_config(args.model)):
+        if args.no_check:
+            passed = True
+        elif args.cache or checkpoints.is_quantized(checkpoints.load_config(args.model)):
             passed = rank != 0 or comparing.measure_distance(request, runs, load)
         else:
             passed = comparing.check(model, request, runs, load, group)
         if speed is not None and rank == 0:
-            peer = comparing.their_speed(load(DTYPES[args.dtype]), request)
-            print(f"\nDecode: {speed:.0f} tokens a second; transformers' generate on one GPU: {peer:.0f}")
+            line = f"\nDecode: {speed:.0f} tokens a second"
+            if not args.no_check:
+                peer = comparing.their_speed(load(DTYPES[args.dtype]), request)
+                line += f"; transformers' generate on one GPU: {peer:.0f}"
+            print(line)
         return passed
 
 

@@ -1,6 +1,5 @@
 """The decode loop: one step for all the prompts, then one for each token, which on a GPU is one CUDA graph."""
 
-import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -24,7 +23,8 @@ class Request(NamedTuple):
 
 def common_start(prompts: list[list[int]]) -> int:
     """How many tokens the prompts can share. Each keeps at least its last, which gives the first logits."""
-    return len(os.path.commonprefix([prompt[:-1] for prompt in prompts]))  # noqa: RUF071
+    most = min(map(len, prompts)) - 1
+    return next((at for at in range(most) if len({prompt[at] for prompt in prompts}) > 1), most)
 
 
 @torch.inference_mode()
