@@ -6,6 +6,7 @@ import torch
 import triton_ascend_port as tap
 from perf.attention import cases
 from perf.resources import compile_case
+from tests.support.marks import long_runs
 from tests.support.ptx import early_accesses
 from triton_ascend_port.runtime import capture
 
@@ -45,15 +46,17 @@ def test_a_mixed_batch_releases_its_parts_before_it_counts_them():
     assert after.index("bar.sync") < after.index("ld.global")
 
 
-@pytest.mark.parametrize("arch", [80, 100])
-@pytest.mark.parametrize("name", ["mixed", "fp8", "MLA"])
+@pytest.mark.parametrize(
+    ("name", "arch"), [("fp8", 80), ("MLA", 100), *long_runs(("mixed", 80), ("mixed", 100), ("fp8", 100), ("MLA", 80))]
+)
 def test_other_cards(name, arch):
     case = next(case for case in KEY_CASES.values() if case.name.startswith(name))
     assert all(binary.mma for binary in compile_case(case, arch) if binary.name == "attention_kernel")
 
 
 @pytest.mark.parametrize(
-    ("arch", "dtype", "dim"), [(90, torch.float32, 128), (90, torch.bfloat16, 256), (89, torch.float16, 576)]
+    ("arch", "dtype", "dim"),
+    [(90, torch.float32, 128), *long_runs((90, torch.bfloat16, 256), (89, torch.float16, 576))],
 )
 def test_wide_tiles_fit_in_shared_memory(arch, dtype, dim):
     q, k, v = (meta(1, 512, 2, dim, dtype=dtype) for _ in "qkv")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.marks import quick
 from tests.support.traffic import count_traffic
 from triton_ascend_port import npu
 from triton_ascend_port.runtime import capture
@@ -41,10 +42,6 @@ def plain(**choices):
     return Drawn(0, **PLAIN | {"layout": "BSND"} | choices)
 
 
-def quick_if(quick, cases):
-    return [pytest.param(case, marks=() if case in quick else pytest.mark.long) for case in cases]
-
-
 QUICK_SEEDS = (*range(48), 105)
 
 
@@ -53,7 +50,7 @@ def test_the_quick_seeds_make_every_choice():
     assert set().union(*(choices[seed] for seed in QUICK_SEEDS)) == set().union(*choices)
 
 
-@pytest.mark.parametrize("seed", quick_if(QUICK_SEEDS, range(200)))
+@pytest.mark.parametrize("seed", quick(range(200), QUICK_SEEDS))
 def test_drawn_combinations(device, seed):
     if device.type == "cuda" and seed >= 30:
         pytest.skip("each combination is a compile")
@@ -69,13 +66,17 @@ def test_calls_that_engines_make(device, name):
 
 
 # Between them these take every kind of cache, scale, mask and output through the compiler.
-QUICK_COMPILES = ("window and sinks", "quantised MLA", "tensor lists", "packed tree", "left padding", 0, 1, 3)
+CROWDED = {
+    "lists after a prefix": ENGINE_CALLS["tensor lists"] | {"prefix": True, "mode": 4, "offsets": True},
+    "padded int4": ENGINE_CALLS["left padding"] | {"storage": "int4", "scale_mode": 0, "per_tensor": False},
+    "fp8 tree": ENGINE_CALLS["fp8 GQA"] | {"form": "NZ", "mode": 9, "rope": True, "sinks": True},
+}
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("name", quick_if(QUICK_COMPILES, [*ENGINE_CALLS, *range(5)]))
+@pytest.mark.parametrize("name", quick([*CROWDED, *ENGINE_CALLS, *range(5)], CROWDED))
 def test_combinations_compile(name):
-    call = plain(**ENGINE_CALLS[name]) if name in ENGINE_CALLS else Drawn(name)
+    call = Drawn(name) if isinstance(name, int) else plain(**(CROWDED | ENGINE_CALLS)[name])
     with capture(90) as launches:
         call.run(npu, "cpu")
     assert any(launch.binary.mma for launch in launches)

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import triton_ascend_port as tap
+from tests.support.marks import quick
 from tests.support.memory import guarded
 from triton_ascend_port.runtime import compiled, dry_run
 from triton_ascend_port.runtime.launcher import diverted
@@ -45,7 +46,7 @@ def places_of_indices():
         yield from ((name, place) for place in range(len(indices(drawn(name, 3, "cpu")[1]))))
 
 
-@pytest.mark.parametrize("value", [-9, 1000, 2**31 - 1])
+@pytest.mark.parametrize("value", quick([-9, 1000, 2**31 - 1], [-9, 2**31 - 1]))
 @pytest.mark.parametrize(("name", "place"), list(places_of_indices()))
 def test_a_value_out_of_range_is_reported_once_and_harms_nothing(device, name, place, value):
     call, args = drawn(name, 3, device)

@@ -1,5 +1,6 @@
 """Compiled calls that write to parts of a larger tensor: in place, to the right part, and to no other."""
 
+import itertools
 from unittest import mock
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch._inductor.config
 
 import triton_ascend_port as tap
+from tests.support.marks import long_runs
 from triton_ascend_port import npu
 from triton_ascend_port.runtime import launcher
 
@@ -83,14 +85,12 @@ def check_layers(step, arguments_of, pools, dynamic):
         torch.testing.assert_close(run(compiled, pools, layer), expected, rtol=0, atol=0)
 
 
-def cases():
-    quick = {(append, "index", True), (scatter, "channels", False)}
-    for write in (append, scatter, attention_out, scheduled_attention_out, merge_out, npu_attention_out):
-        for case in ((write, cut, dynamic) for cut in CUTS for dynamic in (False, True)):
-            yield pytest.param(*case, marks=() if case in quick else LONG)
+WRITES = append, scatter, attention_out, scheduled_attention_out, merge_out, npu_attention_out
+QUICK = (append, "index", True), (scatter, "channels", False)
+OTHERS = [case for case in itertools.product(WRITES, CUTS, (False, True)) if case not in QUICK]
 
 
-@pytest.mark.parametrize(("write", "cut", "dynamic"), list(cases()))
+@pytest.mark.parametrize(("write", "cut", "dynamic"), [*QUICK, *long_runs(*OTHERS)])
 def test_parts_cut_inside_the_compiled_function(write, cut, dynamic):
     shape, parts = CUTS[cut]
     check_layers(lambda x, layer: write(x, *parts(layer)), lambda layer: [layer], [halves(3, *shape)], dynamic)

@@ -7,6 +7,7 @@ import torch
 
 import triton_ascend_port as tap
 from perf.sparse import ASCEND, LAYERS, ODD, TOKENS
+from tests.support.marks import long_runs, quick
 from tests.support.ptx import releases, unfenced_releases
 from triton_ascend_port.runtime import CARDS, CPU, capture, cdiv
 from triton_ascend_port.sparse.plan import plan_matmul, resident_warps, sparse_kernels
@@ -36,6 +37,11 @@ def kernel_name(shape):
 
 # One shape for each kernel that the benchmarks compile. The aligned shapes come last, and so win.
 ONE_OF_EACH = {kernel_name(shape): shape for shape in (*ASCEND, (1, 1024, 4096), (16, 1024, 4096), *LLAMA)}
+# And of those the largest tile, for each instruction and number of warps, with and without a split.
+LARGEST = {
+    (plan.kernel, plan.warps, plan.splits > 1): name
+    for plan, name in sorted((plan_of(shape), name) for name, shape in ONE_OF_EACH.items())
+}
 
 
 def main_loop(binary):
@@ -47,9 +53,9 @@ def count(lines, prefix):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("shape", ONE_OF_EACH.values(), ids=ONE_OF_EACH)
-def test_hopper_gets_sparse_instructions_in_a_clean_loop(shape):
-    plan, launch = plan_of(shape), launch_of(shape)
+@pytest.mark.parametrize("name", quick(ONE_OF_EACH, LARGEST.values()))
+def test_hopper_gets_sparse_instructions_in_a_clean_loop(name):
+    plan, launch = plan_of(ONE_OF_EACH[name]), launch_of(ONE_OF_EACH[name])
     binary, loop = launch.binary, main_loop(launch.binary)
     assert (launch.arguments["workspace"] is None) == (plan.splits == 1)
     assert not binary.spills_in_loop
@@ -77,7 +83,9 @@ def test_odd_shapes_do_not_spill(shape):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize(("arch", "m"), [(80, 1), (80, 32), (80, 4096), (86, 32), (89, 16), (100, 4096), (120, 1)])
+@pytest.mark.parametrize(
+    ("arch", "m"), [(80, 1), (100, 4096), *long_runs((80, 32), (80, 4096), (86, 32), (89, 16), (120, 1))]
+)
 def test_other_cards_get_the_warp_level_instruction(arch, m):
     binary = launch_of((m, 14336, 4096), CARDS[arch]).binary
     assert binary.mma == ["IMMA.SP.16864.S8.S8"]
@@ -85,7 +93,7 @@ def test_other_cards_get_the_warp_level_instruction(arch, m):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("m", [1, 512])
+@pytest.mark.parametrize("m", quick([1, 512], [1]))
 def test_the_portable_kernel_compiles_too(m):
     binary = launch_of((m, 4096, 4096), CPU._replace(name="H100 that failed its self-check", interpreted=True)).binary
     assert (binary.name, bool(binary.mma)) == ("sparse_portable", True)

@@ -16,7 +16,9 @@ CPU, H100 = torch.device("cpu"), CARDS[90]
 
 @pytest.mark.compiles
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize(("arch", "kernels"), [(90, {"mma", "wgmma"}), (80, {"mma"})])
+@pytest.mark.parametrize(
+    ("arch", "kernels"), [(90, {"mma", "wgmma"}), pytest.param(80, {"mma"}, marks=pytest.mark.long)]
+)
 def test_sound_kernels_pass_in_silence(arch, kernels):
     with modelled(CARDS[arch]) as runs:
         assert self_check(CPU, CARDS[arch]) == kernels

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import triton_ascend_port as tap
+from tests.support.marks import quick
 from triton_ascend_port.reference import sparse as reference
 from triton_ascend_port.runtime import CARDS, capture
 from triton_ascend_port.sparse import split_k
@@ -80,7 +81,7 @@ def test_every_branch_of_the_plan_is_exact(arch, sm_count, shape, branch):
     assert [run.binary.name for run in runs] == [f"sparse_{plan.kernel}"]
 
 
-@pytest.mark.parametrize("plan", FORCED, ids=str)
+@pytest.mark.parametrize("plan", quick(FORCED, [FORCED[0], FORCED[2], FORCED[-1]]), ids=str)
 def test_every_tile_is_exact_when_k_is_split(plan):
     with modelled(card_of(90, 4)):
         forced_product(plan, card_of(90, 4))
