@@ -65,6 +65,14 @@ def test_wide_tiles_fit_in_shared_memory(arch, dtype, dim):
     assert launches[0].binary.mma
 
 
+def test_a_cache_of_one_page_fits_in_shared_memory():
+    cache, table = meta(1, 64, 1, 576), meta(2, 8, dtype=torch.int32)
+    lengths = tap.Lengths(kv_lens=meta(2, dtype=torch.int32))
+    with capture(90) as launches:
+        tap.fused_attention(meta(2, 1, 16, 576), cache, cache[..., :512], page_table=table, lengths=lengths)
+    assert launches[1].binary.mma
+
+
 def test_a_window_over_wide_heads_keeps_wgmma_asynchronous():
     with capture(90) as launches:
         tap.fused_attention(*(meta(1, 4096, 8, 256) for _ in "qkv"), window=(1023, 0))

@@ -202,7 +202,7 @@ def _keys_and_values(
         tail = k[:, :, :, main_dim // k.shape[4] :] if k.ndim == 5 else k[..., main_dim:]
         rope = cache_argument(tail, shapes.key, "none", shapes.key.dim - main_dim)
     if page_table is not None:
-        pages = Pages(page_table, page_table.stride(-1), k.shape[0], tl.constexpr(max(k.shape[1], 1)))
+        pages = Pages(page_table, page_table.stride(-1), k.shape[0] - 1, tl.constexpr(max(k.shape[1], 1)))
     same = shared and key.words.strides == value.words.strides and key.format[:5] == value.format[:5]
     key, value = (with_fixed_strides(cache, pages is not None) for cache in (key, value))
     return KeysAndValues(key, value, rope and with_fixed_strides(rope, pages is not None), pages, tl.constexpr(same))

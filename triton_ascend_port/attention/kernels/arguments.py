@@ -92,7 +92,7 @@ class Cache(NamedTuple):
 class Pages(NamedTuple):
     table: tl.tensor
     stride: tl.tensor  # along a row
-    count: tl.tensor  # pages in the cache
+    last: tl.tensor  # page of the cache. As a constant, a count of 1 would fold the table away, and the stages overflow
     SIZE: tl.constexpr
 
 

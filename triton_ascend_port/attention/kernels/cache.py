@@ -60,7 +60,7 @@ def _load_pages(pages: Pages, source: Source, key: tl.tensor, later: tl.tensor, 
     entry = (tl.cast(key, tl.uint32) // pages.SIZE).to(tl.int32)
     page = tl.load(pages.table + source.table_row + entry * pages.stride + later * pages.stride, mask=live, other=0)
     # One unsigned minimum keeps any entry inside the cache. `has_bad_page` finds it, outside the loop.
-    return tl.minimum(page.to(tl.uint32), tl.cast(pages.count - 1, tl.uint32))
+    return tl.minimum(page.to(tl.uint32), tl.cast(pages.last, tl.uint32))
 
 
 @triton.jit
@@ -71,7 +71,7 @@ def has_bad_page(pages: Pages, source: Source, start: tl.tensor, end: tl.tensor,
     for first in range(start // pages.SIZE, last, _CHECK_BLOCK):
         entry = first + tl.arange(0, _CHECK_BLOCK)
         page = tl.load(pages.table + source.table_row + entry * pages.stride, mask=entry < last, other=0)
-        worst = tl.where((page < 0) | (page >= pages.count), page, worst)
+        worst = tl.where((page < 0) | (page > pages.last), page, worst)
     found = tl.max((worst != 0).to(tl.int32)) != 0
     if found:
         report(status, _BAD_PAGE, source.sequence, worst, worst != 0)
