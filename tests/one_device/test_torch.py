@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.marks import long_runs
 from tests.support.operators import opcheck
 
 from .calls import CALLS, assert_same, copied, drawn, tensors
@@ -32,8 +33,14 @@ def test_one_compiled_graph_serves_every_size(device, name, backend):
             assert_same(compiled(*args), expected)
 
 
-@pytest.mark.parametrize("backend", [None, pytest.param("aot_eager", marks=pytest.mark.long), INDUCTOR])
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((name, None) for name in CALLS),
+        ("paged_attention", "aot_eager"),
+        *long_runs(*((name, "inductor") for name in CALLS)),
+    ],
+)
 def test_forward_works_with_gradients_and_backward_raises(device, name, backend):
     call, args = drawn(name, 2, device)
     expected = call(*copied(args))

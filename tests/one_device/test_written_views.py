@@ -137,3 +137,19 @@ def test_the_compilers_older_way_of_tracing_writes(mode):
     with torch._inductor.config.patch(enable_auto_functionalized_v2=False), mode():
         torch.compile(lambda layer: scatter(x, layer[0], layer[1]), backend="aot_eager", fullgraph=True)(pool[1])
     assert torch.equal(pool, expected)
+
+
+@pytest.mark.parametrize("cut", [torch.unbind, lambda pool: (pool[0], pool[1])], ids=["unbind", "index"])
+def test_halves_are_written_with_gradients_enabled_and_gain_no_history_after_the_first_step(cut):
+    torch.compiler.reset()
+    step, pool, histories = torch.compile(append, backend="aot_eager", fullgraph=True), halves(2, 4, 16, 1, 32), []
+    caches = cut(pool)
+    for _ in range(2):
+        x = halves(3, 4, 16, 1, 32).requires_grad_()
+        expected = append(x.detach(), *pool.detach().clone())
+        result = step(x, *caches)
+        assert torch.equal(result, expected)
+        histories.append(pool.grad_fn)
+    assert histories[0] is histories[1]
+    with pytest.raises(RuntimeError, match="is an inference operator"):
+        result.sum().backward()

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch._C import _any_requires_grad, _len_torch_dispatch_stack, is_grad_enabled  # type: ignore[attr-defined]
 from torch._library.effects import EffectType
-from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves
 
@@ -142,13 +142,14 @@ def _autograd_kernel(name: str, operator: Any) -> Callable[..., Any]:
 
     def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
         needs_gradient = is_grad_enabled() and _any_requires_grad(*args)
-        with torch._C._AutoDispatchBelowADInplaceOrView(), torch.no_grad():
+        targets = [*filter(_takes_history, _floats([args[place] for place in written]))] if needs_gradient else []
+        with torch._C._AutoDispatchBelowADInplaceOrView(), torch.set_grad_enabled(_traced_with_gradients(targets)):
             results = operator.redispatch(keys & torch._C._after_autograd_keyset, *args)  # type: ignore[attr-defined]
         if needs_gradient:
             sources = [tensor for tensor in _floats(args) if tensor.requires_grad]
             for tensor in _floats(results):
                 _NoGradient.apply(name, [tensor], *sources)
-            for tensor in filter(_takes_history, _floats([args[place] for place in written])):
+            for tensor in filter(_takes_history, targets):  # again, as two may be views of one tensor
                 _NoGradientInPlace.apply(tensor, name, *sources)
         return results
 
@@ -167,6 +168,14 @@ def _takes_history(tensor: Tensor) -> bool:
         return not tensor.is_inference()
     autograd: Any = torch._C._autograd
     return autograd._get_creation_meta(tensor) == autograd.CreationMeta.DEFAULT and not tensor.requires_grad
+
+
+def _traced_with_gradients(targets: list[Tensor]) -> bool:
+    """Or a graph's input would take no history from the write. It is for the first only, and if the input allows it."""
+    if not targets or not all(isinstance(tensor, FunctionalTensor) and not tensor.requires_grad for tensor in targets):
+        return False
+    bases: list[Any] = [tensor if tensor._base is None else tensor._base for tensor in targets]
+    return all(_takes_history(base.from_functional()) for base in bases)
 
 
 class _NoGradient(torch.autograd.Function):
