@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from tests.support.marks import quick
 from tests.support.traffic import count_traffic
@@ -145,6 +146,13 @@ def test_mla_layers_whose_value_is_their_key(device, heads, dtype):
         expected = (q[0].float() @ keys.T * 0.02).softmax(-1) @ keys[:, :512]
         torch.testing.assert_close(out[:, 0].float(), expected, atol=0.02, rtol=0)
         assert not out[:, 1].any()
+
+
+def test_a_wrapper_tensor_is_refused_even_where_a_call_repeats(device):
+    q, k = torch.ones(2, 1, 1, 16, device=device).half()
+    npu.npu_fused_infer_attention_score(q, k, k)
+    with pytest.raises(TypeError, match=r"query.* must be a plain tensor"):
+        npu.npu_fused_infer_attention_score(AsyncCollectiveTensor(q), k, k)
 
 
 def test_one_rope_tensor_serves_a_list_of_keys(device):

@@ -13,6 +13,7 @@ from ..attention.calls import LSE, OUT, CallPlan, FlatCall, plan_call, run_call
 from ..attention.operands import LENGTHS, Operands
 from ..attention.schedule import KeptTables
 from ..runtime import DeviceValueError, describe
+from ..runtime.checks import check_tensor
 from ..runtime.launcher import in_graph_capture
 from ..runtime.script import Memo, layout_of, same_start
 from .attention_call import Call
@@ -101,6 +102,8 @@ def _queue(device: torch.device) -> tuple[int, bool]:
 
 def _described(argument: Any, device: torch.device) -> Any:
     if isinstance(argument, Tensor):
+        if type(argument) is not Tensor:
+            check_tensor("a subclass", argument)  # the translation then refuses it by name
         layout = layout_of(argument)
         if layout[3] == device or not argument.is_cpu or argument.dtype not in (torch.int32, torch.int64):
             return layout
