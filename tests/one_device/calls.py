@@ -56,7 +56,7 @@ def pages(n):
 
 
 def slots(n):
-    return torch.randperm(3 * PAGE)[:n].index_fill(0, torch.randint(n, (1,)), -1)
+    return torch.randperm(max(3 * PAGE, n))[:n].index_fill(0, torch.randint(n, (1,)), -1)
 
 
 @entry

@@ -116,7 +116,7 @@ def test_thousands_of_sizes_fill_no_cache_and_compile_little(name):
                 with torch.device("cpu" if name == "sparse_quant_matmul" else "meta"):
                     call, args = drawn(name, n, "meta")
                 call(*args)
-                if n % 100 == 0:
+                if n % 128 == 0:  # which divides every capacity, so both halves catch the caches equally full
                     counts.append(live_objects())
             peaks.append(max(counts))
     assert peaks[1] - peaks[0] < 2000
