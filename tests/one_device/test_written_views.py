@@ -103,6 +103,15 @@ def test_halves_cut_outside_it(write, dynamic):
     check_layers(write, parts, [halves(3, *shape)], dynamic)
 
 
+INTERLEAVED = [*itertools.product((append, scatter, attention_out), ("inner index", "channels"), (False, True))]
+
+
+@pytest.mark.parametrize(("write", "cut", "dynamic"), [INTERLEAVED[0], *long_runs(*INTERLEAVED[1:])])
+def test_interleaved_parts_cut_outside_it(write, cut, dynamic):
+    shape, parts = CUTS[cut]
+    check_layers(write, parts, [halves(3, *shape)], dynamic)
+
+
 @LONG
 @pytest.mark.parametrize("inside", [False, True])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -33,7 +33,7 @@ def example_pair(xs: list[Tensor], y: Tensor | None) -> tuple[Tensor, Tensor]:
     return xs[0].to(torch.int8), sum(x.sum() for x in xs)
 
 
-@register("example_write", fake=lambda x, cache: None, writes=("cache",))
+@register("example_write", writes=("cache",))
 def example_write(x: Tensor, cache: Tensor) -> None:
     cache.detach()[: len(x)] = x
 

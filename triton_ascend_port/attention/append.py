@@ -65,7 +65,6 @@ def _keys_then_values(slots: Tensor, *sides: Any) -> list[tuple[Any, ...]]:
 
 @register(
     "append_kv",
-    fake=lambda *_: None,
     writes=["k_cache", "k_scale", "k_offset", "v_cache", "v_scale", "v_offset"],
     split=_keys_then_values,
 )

@@ -50,7 +50,7 @@ def merge_attention(
     return out, lse
 
 
-@register("merge_attention", fake=lambda *_: None, writes=["out", "lse"])
+@register("merge_attention", writes=["out", "lse"])
 def _merge(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor, empty_lse: float) -> None:
     inputs = [*outs, out, *lses, lse]
     key = layouts_of(_names(len(outs)), inputs), empty_lse

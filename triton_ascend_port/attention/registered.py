@@ -29,13 +29,11 @@ def _attend_with_state(*args: Any) -> None:
     run_call(FlatCall(x, options, Lists._make(lists) if any(lists) else None), kept)
 
 
-_stateless = register("fused_attention", fake=lambda *_: None, writes=["out", "lse"])(
-    with_parameters(_attend, _PARAMETERS)
-)
+_stateless = register("fused_attention", writes=["out", "lse"])(with_parameters(_attend, _PARAMETERS))
 # A schedule's tables outlive the call, and lists are described to the device from the host.
-_stateful = register(
-    "fused_attention_with_state", fake=lambda *_: None, writes=["out", "lse", "handle"], capturable=False
-)(with_parameters(_attend_with_state, _PARAMETERS | Lists.__annotations__ | {"handle": Tensor | None}))
+_stateful = register("fused_attention_with_state", writes=["out", "lse", "handle"], capturable=False)(
+    with_parameters(_attend_with_state, _PARAMETERS | Lists.__annotations__ | {"handle": Tensor | None})
+)
 
 
 def run_as_operator(call: FlatCall, handle: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -129,7 +129,7 @@ def tables_behind(handle: Tensor) -> KeptTables:
     return kept
 
 
-@register("refresh_attention_schedule", fake=lambda *_: None, writes=["handle"], capturable=False)
+@register("refresh_attention_schedule", writes=["handle"], capturable=False)
 def _refresh(handle: Tensor, lengths: Sequence[Tensor | None]) -> None:
     tables_behind(handle).refresh(lengths)
     raise_reported()

@@ -133,4 +133,4 @@ class _Version:
         if not into:
             return define(fake=fake)(with_parameters(returning, types))
         results = {"attention_out": Tensor, "softmax_lse": Tensor}
-        return define(fake=lambda *_: None, writes=list(results))(with_parameters(writing, types | results))
+        return define(writes=list(results))(with_parameters(writing, types | results))

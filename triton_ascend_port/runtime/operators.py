@@ -24,7 +24,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves
 
-from .written_views import bases_share_storage, to_bases, to_views
+from .written_views import bases_share_storage, guard_offsets, to_bases, to_views
 
 NAMESPACE = "triton_ascend_port"
 
@@ -57,7 +57,7 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
 def register[Function: Callable[..., Any]](
     name: str,
     *,
-    fake: Callable[..., Any],
+    fake: Callable[..., Any] | None = None,
     writes: Sequence[str] = (),
     split: Callable[..., Sequence[Sequence[Any]]] = lambda *args: [args],
     ordered: bool = False,
@@ -66,7 +66,7 @@ def register[Function: Callable[..., Any]](
     """Define `torch.ops.triton_ascend_port.<name>`. The decorated function goes through it only when `watched`.
 
     Args:
-        fake: takes the same arguments, and returns empty results.
+        fake: takes the same arguments, and returns empty results. A function that `writes` has none.
         writes: the parameters that the function writes to. It then returns nothing.
         split: from a call's arguments, those of several calls that do its writes between them. The compiler gets these
             where it would otherwise copy a written tensor.
@@ -76,9 +76,12 @@ def register[Function: Callable[..., Any]](
             memory to outlive a call.
     """
     assert not (ordered and writes)
+    assert (fake is None) == bool(writes)
 
     def decorate(function: Function) -> Function:
-        operator = _define(name, function, fake, writes, capturable)
+        operator = _define(
+            name, function, fake or (lambda *args: guard_offsets(args, _written(operator))), writes, capturable
+        )
         _library.impl(name, _autograd_kernel(name, operator), "Autograd", with_keyset=True)
         if writes:
             twin = _define(f"{name}_on_bases", _on_bases(function, writes), lambda *_: None, writes, capturable)

@@ -8,7 +8,10 @@ swapped for a twin that takes them, with each view's place *within* its base, an
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import get_base
+from torch._prims_common import is_contiguous_or_false
 from torch.utils.weak import WeakIdKeyDictionary
 
 _first_storages = WeakIdKeyDictionary()  # tracing gives a tensor a new one at each write
@@ -47,3 +50,25 @@ def bases_share_storage(args: Sequence[Any], written: Sequence[int]) -> bool:
     bases = {args[place] for place in written} - {None}
     storages = {_first_storages.setdefault(base, base.from_functional().untyped_storage()) for base in bases}
     return len(storages) < len(bases)
+
+
+def guard_offsets(args: Sequence[Any], written: Sequence[int]) -> None:
+    """Keep a graph from being reused for inputs that start elsewhere, if they have gaps and these arguments write them.
+
+    Written inputs that interleave, as `kv[:, 0]` and `kv[:, 1]` do, are rebuilt from one base at the offsets that they
+    had when traced, and torch does not check those. A dynamic offset is read anew on each call, and needs no guard.
+    """
+    from torch._dynamo import guards, source, symbolic_convert
+
+    if (tracer := getattr(symbolic_convert.tls, "current_tx", None)) is None:
+        return
+    storages = {args[place].untyped_storage() for place in written if args[place] is not None}
+    for tracked in tracer.output.tracked_fakes:
+        given = tracked.fake
+        if not isinstance(given, Tensor) or given.untyped_storage() not in storages or is_contiguous_or_false(given):
+            continue
+        if type(offset := given.storage_offset()) is int:
+            where = source.TensorPropertySource(tracked.source, source.TensorProperty.STORAGE_OFFSET)
+            guards.install_guard(where.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+            # The cache on disk ignores offsets too, so the graph's text must hold this one.
+            tracer.output.graph.call_function(torch.empty, (0, offset))
