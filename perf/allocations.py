@@ -33,8 +33,9 @@ def allocations() -> Iterator[Row]:
 
 
 def allocated(run: Run) -> tuple[int, int]:
-    """The bytes that a call after the first allocates, and those of them that it does not return."""
+    """The bytes that a repeated call allocates, and those of them that it does not return."""
     run()
+    run()  # a collective rehearses on its second call
     with _Watch() as watch:
         result = run()
     returned = _storages(vars(result) if dataclasses.is_dataclass(result) else result)

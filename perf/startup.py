@@ -3,6 +3,7 @@
 import argparse
 import json
 import multiprocessing
+import os
 import re
 import subprocess
 import sys
@@ -54,9 +55,11 @@ def _alone(function: Callable[..., Row], *args: object) -> Row:
 
 
 def _import() -> Row:
-    """The best of three, of which the first may also have to write bytecode."""
+    """The best of three. The first may write bytecode, as installing does."""
     command, root = [sys.executable, "-c", _IMPORT], Path(__file__).parent.parent
-    return {"seconds": round(min(float(subprocess.check_output(command, cwd=root)) for _ in range(3)), 3)}
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    times = [float(subprocess.check_output(command, cwd=root, env=environment)) for _ in range(3)]
+    return {"seconds": round(min(times), 3)}
 
 
 def _pack(n: int, k: int) -> Row:

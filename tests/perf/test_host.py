@@ -79,7 +79,9 @@ def test_allocations_are_counted_and_views_are_not():
 
 
 def test_memory_grows_no_faster_than_the_work():
-    found = [verdict for row in allocations() for verdict in targets.verdicts("allocations", row)]
+    rows = list(allocations())
+    assert [row["op"] for row in rows if row["scratch_bytes"] > 16 << 20] == []
+    found = [verdict for row in rows for verdict in targets.verdicts("allocations", row)]
     assert {each.target for each in found} == {each for each in targets.TARGETS if each.source == "allocations"}
     assert [(verdict.row["op"], str(verdict.target.bound)) for verdict in found if not verdict.met] == []
 
