@@ -25,19 +25,18 @@ def _biased(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def divide_rows(x: tl.tensor, scale: tl.tensor, peak: tl.tensor) -> tl.tensor:
-    """`x / scale[:, None]`, correctly rounded unless it is under 2^-20. `peak` bounds each row's magnitudes.
+    """`x / scale[:, None]`, correctly rounded from 2^-20 to 2^120. `peak` bounds each row's magnitudes.
 
     `tl.div_rn` takes 13 instructions and a branch for each element, and a slow path for each zero. A row can share its
     reciprocal, and one correction by the exact remainder then gives the same bits, if nothing overflows or underflows.
     """
     ordinary = (tl.abs(scale) > 2.0**-60) & (tl.abs(scale) < 2.0**60) & (peak < 2.0**60)
-    if tl.min(ordinary.to(tl.int32)) != 0:
-        reciprocal = tl.broadcast_to(tl.div_rn(1.0, scale)[:, None], x.shape)
-        rough = x * reciprocal
-        quotient = tl.fma(tl.fma(tl.broadcast_to(-scale[:, None], x.shape), rough, x), reciprocal, rough)
-    else:
-        quotient = tl.div_rn(x, scale[:, None])
-    return quotient
+    if tl.min(ordinary.to(tl.int32)) == 0:
+        x = tl.minimum(tl.maximum(tl.div_rn(x, scale[:, None]), -(2.0**120)), 2.0**120)
+        scale = tl.full(scale.shape, 1.0, tl.float32)
+    reciprocal = tl.broadcast_to(tl.div_rn(1.0, scale)[:, None], x.shape)
+    rough = x * reciprocal
+    return tl.fma(tl.fma(tl.broadcast_to(-scale[:, None], x.shape), rough, x), reciprocal, rough)
 
 
 @triton.jit
