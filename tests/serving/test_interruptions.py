@@ -14,15 +14,19 @@ pytestmark = pytest.mark.interpreter
 
 
 class Interrupted(Executor):
-    """Raises once the launch with this number has run, as Ctrl-C may."""
+    """Raises once the launch with this number has run, as Ctrl-C may.
+
+    A sparse product that precedes all communication is not counted: to stop there is a refusal.
+    """
 
     def __init__(self, number):
-        self._left = number
+        self._left, self._communicated = number, False
 
     def run(self, name, programs):
         super().run(name, programs)
-        self._left -= 1
-        if self._left == -1:
+        self._communicated |= not name.startswith("sparse_")
+        self._left -= self._communicated
+        if self._communicated and self._left == -1:
             raise KeyboardInterrupt
 
 
