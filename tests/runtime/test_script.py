@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from triton_ascend_port.runtime import dry_run, launch
+from triton_ascend_port.runtime.launcher import diverted
 from triton_ascend_port.runtime.script import Script, layout_of, stand_ins
 
 
@@ -33,7 +34,7 @@ def add(x, table, y, scratch, out):
 def written(x, table, y, out):
     inputs = stand_ins("xyo", [layout_of(tensor) for tensor in (x, y, out)])
     script = Script(inputs)
-    with script.recording():
+    with diverted(lambda kernel, grid, args, options: script.launch(kernel, grid, *args, **options)):
         add(inputs[0], script.keep(table), inputs[1], script.scratch(16), inputs[2])
     return script
 

@@ -9,7 +9,7 @@ import triton_ascend_port as tap
 from perf.sparse import ASCEND, LAYERS, ODD, TOKENS
 from tests.support.marks import long_runs, quick
 from tests.support.ptx import releases, unfenced_releases
-from triton_ascend_port.runtime import CARDS, CPU, capture, cdiv
+from triton_ascend_port.runtime import CARDS, CPU, capture, cdiv, round_up
 from triton_ascend_port.sparse.plan import plan_matmul, resident_warps, sparse_kernels
 
 H100 = CARDS[90]
@@ -112,7 +112,8 @@ def test_the_quantiser_makes_wide_accesses_and_does_not_spill(k):
 @pytest.mark.compiles
 def test_a_new_number_of_tokens_is_no_new_kernel():
     shapes = [(m, 4096, 4096) for m in itertools.chain(range(1, 70), range(2040, 2081))]
-    assert len({launch_of(shape).binary.compiled.hash for shape in shapes}) <= 6
+    planned = {kernel_name((m if m <= 32 else round_up(m, 32), n, k)) for m, n, k in shapes}  # as the call rounds
+    assert len({launch_of(shape).binary.compiled.hash for shape in shapes}) == len(planned) <= 6
 
 
 @pytest.mark.parametrize("shape", [*LLAMA, *ASCEND[:2], *ODD], ids=str)

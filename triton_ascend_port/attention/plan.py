@@ -130,13 +130,9 @@ def _tiling(shape: _Shape, footprint: Footprint, card: Card) -> Tiling:
     return Tiling(*shape[:3], stages, shape.residents * card.sm_count)
 
 
-def register_cap(tiles: Tiling, card: Card) -> int | None:
-    """What lets all the programs be resident together, where ptxas could take more.
-
-    A short tile is told its limit even if that is all registers, or ptxas may spill to fit a program that never comes.
-    """
-    cap = 2048 * card.sm_count // (tiles.warps * tiles.programs) // 8 * 8
-    return min(cap, 255) if cap < 255 or tiles.block_m < 64 else None
+def register_cap(tiles: Tiling, card: Card) -> int:
+    """What lets all the programs be resident. Left alone, ptxas may take more, or spill to make room for another."""
+    return min(2048 * card.sm_count // (tiles.warps * tiles.programs) // 8 * 8, 255)
 
 
 def heights(

@@ -7,6 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from ..gemm.operands import in_words
 from ..runtime import next_power_of_2
 from ..runtime.checks import FLOATS, HALF_FLOATS, check_tensor
 from .kernels.arguments import Cache, Format, Output, View
@@ -106,10 +107,8 @@ def plain_output(out: View, lse: View, empty_lse: float) -> Output:
 def packing_of(data: Tensor, dtype: torch.dtype) -> str:
     """What a 16-bit word of `data` would hold, or "none" if it must be read element by element."""
     packing = _PACKINGS.get(data.dtype, "none")
-    if packing in ("int8", "e4m3"):
-        odd = any(count % 2 for count in (data.shape[-1], data.storage_offset(), *data.stride()[:-1]))
-        if odd or data.stride(-1) != 1 or dtype not in HALF_FLOATS:
-            return "none"
+    if packing in ("int8", "e4m3") and not (in_words(data) and dtype in HALF_FLOATS):
+        return "none"
     return packing
 
 

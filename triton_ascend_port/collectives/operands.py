@@ -8,11 +8,12 @@ from ..gemm.epilogue import Epilogue
 from ..gemm.operands import as_matrix, as_vector
 from ..gemm.product import DenseWeight
 from ..gemm.product import matmul as dense_matmul
+from ..gemm.quantized import check_int8_depth
 from ..gemm.weights import QuantizedWeight
 from ..runtime.checks import FLOATS, HALF_FLOATS, check_dtype, check_tensor, common_device
 from ..runtime.steps import Run, Steps, at_once
 from ..sparse import SparseWeight
-from ..sparse.matmul import MAX_K, flat_scale, sparse_matmul_into
+from ..sparse.matmul import flat_scale, sparse_matmul_into
 from ..sparse.quantize import as_rows
 from ..sparse.weight import check_packed
 from .summing import as_finish, sum_stack
@@ -113,8 +114,7 @@ def check_operands(matmul: Matmul, mode: str, addend: torch.Tensor | None = None
     batch = x.shape[:-1]
 
     if x.dtype == torch.int8:
-        if k >= MAX_K:
-            raise ValueError(f"K must be below {MAX_K} for int8 x, or the int32 sums could overflow, got {k}")
+        check_int8_depth(k)
         x_scale, w_scale = flat_scale("x_scale", x_scale, batch), flat_scale("w_scale", w_scale, (n,))
         check_dtype("out_dtype", out_dtype := out_dtype or torch.bfloat16, HALF_FLOATS)
     elif x_scale is not None or w_scale is not None:

@@ -14,11 +14,11 @@ from ..gemm.operands import Corner, Matrix, as_matrix, as_vector, span, store_ti
 from ..gemm.order import locate_tile
 from ..gemm.plan import TilePlan, plan_tiles
 from ..gemm.product import Product, as_boxes
+from ..gemm.quantized import check_int8_depth
 from ..runtime import Card, cdiv, describe, message_code, next_power_of_2, raise_reported, report, status_word
 from ..runtime.checks import FLOATS, HALF_FLOATS, INDICES, check_dtype, check_int, check_tensor
 from ..runtime.operators import register
 from ..runtime.script import Layout, Script, layouts_of, stand_ins
-from ..sparse.matmul import MAX_K
 from .rows import lane_of, within
 
 _BAD_OFFSETS = message_code("offsets must ascend from 0 to at most the rows of x, but group {index} ends at {value}")
@@ -141,8 +141,7 @@ def _check(
     if x.dtype == torch.int8:
         if x_scale is None or w_scale is None:
             raise TypeError("int8 operands need both x_scale [rows] and w_scale [groups, N]")
-        if k >= MAX_K:
-            raise ValueError(f"K must be below {MAX_K} for int8 x, or the int32 sums could overflow, got {k}")
+        check_int8_depth(k)
         check_tensor("x_scale", x_scale, FLOATS, (rows,))
         check_tensor("w_scale", w_scale, FLOATS, weight.shape[:-1])
     elif x_scale is not None or w_scale is not None:

@@ -77,3 +77,9 @@ def load_vector(vector: Vector, entries: Span, start: tl.tensor = 0) -> tl.tenso
 @triton.jit
 def _pointers(matrix: Matrix, rows: Span, cols: Span) -> tl.tensor:
     return matrix.data + rows.at[:, None] * matrix.row_stride + cols.at[None, :] * matrix.col_stride
+
+
+def in_words(data: torch.Tensor) -> bool:
+    """Whether a tensor of bytes can be viewed as 16-bit words along its last axis."""
+    counts = data.shape[-1], data.storage_offset(), *data.stride()[:-1]
+    return data.stride(-1) == 1 and not any(count % 2 for count in counts)

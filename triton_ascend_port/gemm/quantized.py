@@ -3,7 +3,14 @@
 import triton
 import triton.language as tl
 
+_MAX_K = 131072  # this many products of -128 and -128 reach 2^31
+
 _BIAS = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits of the mantissa
+
+
+def check_int8_depth(k: int) -> None:
+    if k >= _MAX_K:
+        raise ValueError(f"K must be below {_MAX_K} for int8 x, or the int32 sums could overflow, got {k}")
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 from ..runtime import Card, cdiv
 from ..runtime.checks import FLOATS, check_int, check_tensor, common_device
 from .decoders import Decoder
-from .operands import Matrix
+from .operands import Matrix, in_words
 
 _FORMATS = {
     torch.int8: ("int8", "hifloat8"),
@@ -92,8 +92,7 @@ class QuantizedWeight:
         codes = self.codes
         if self.format not in ("int4", "int8") or tile_rows > most or self.group_size not in (0, 64, 128):
             return codes
-        odd = (codes.shape[1] | codes.stride(0) | int(codes.storage_offset())) & 1
-        return codes if odd or codes.stride(1) != 1 or not codes.numel() else codes.view(torch.int16)
+        return codes.view(torch.int16) if codes.numel() and in_words(codes) else codes
 
     def decoder(self, card: Card) -> Decoder:
         """The kernel argument that goes with `codes_for`."""

@@ -4,7 +4,6 @@ A stand-in is a meta tensor in an address space where each input has a region of
 it tells which input it came from, and how far into it the view starts.
 """
 
-import contextlib
 import dataclasses
 import math
 import operator
@@ -18,7 +17,7 @@ from triton import JITFunction
 
 from .checks import check_tensor, common_device
 from .compiled import Relaunch, run_and_keep
-from .launcher import DEFAULT_OPTIONS, diverted, launch, open_queue
+from .launcher import DEFAULT_OPTIONS, launch, open_queue
 
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, Any]
 
@@ -135,10 +134,6 @@ class Script:
         if 0 not in grid:
             places = self._place((*grid, 1, 1)[:3]), self._place(args)
             self._launches.append((kernel, len(grid), *places, DEFAULT_OPTIONS | options))
-
-    def recording(self) -> contextlib.AbstractContextManager[None]:
-        """Add the block's calls of `runtime.launch` to the script, instead of running them."""
-        return diverted(lambda kernel, grid, args, options: self.launch(kernel, grid, *args, **options))
 
     def run(self, inputs: Sequence[Any], device: torch.device, numbers: Sequence[int] = ()) -> list[Tensor]:
         """Only the inputs' addresses and dtypes are used, so a view may be replaced by the tensor that it starts."""
